@@ -1,0 +1,1 @@
+"""What GPUs there are: the architecture table, torch's devices and KFD topology."""

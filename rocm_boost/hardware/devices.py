@@ -1,0 +1,142 @@
+"""The devices that torch sees. Nothing here starts the GPU before the program has."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rocm_boost import log
+from rocm_boost.hardware import architectures
+
+CPU = -1
+"""What `Tensor.get_device()` returns for a tensor that is on no GPU."""
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    real_arch: str | None = None
+    compute_units: int = 0
+    simulated_arch: str | None = None
+    error: str | None = None
+    """Why torch could not describe the device."""
+
+    @property
+    def arch(self) -> str | None:
+        """The architecture that gates go by."""
+        return self.simulated_arch or self.real_arch
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.index != CPU
+
+
+_simulated_arch: str | None = None
+_known: dict[int, Device] = {}
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def simulate(arch: str | None) -> None:
+    """Treat every device as `arch` from now on, or as itself again."""
+    global _simulated_arch
+    _simulated_arch = arch
+    _known.clear()
+
+
+def is_rocm() -> bool:
+    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+
+
+def is_started() -> bool:
+    return "torch" in sys.modules and bool(_torch().cuda.is_initialized())
+
+
+def get(index: int) -> Device:
+    """Describe a device that holds a tensor already, or any device once the GPU is started."""
+    if index not in _known:
+        _known[index] = _query(index)
+    return _known[index]
+
+
+def _query(index: int) -> Device:
+    if index == CPU:
+        return Device(CPU, "CPU", simulated_arch=_simulated_arch)
+    try:
+        properties = _torch().cuda.get_device_properties(index)
+        return Device(
+            index,
+            str(getattr(properties, "name", f"GPU {index}")),
+            # CUDA builds have `gcnArchName` too, and put the card's name in it.
+            architectures.parse(getattr(properties, "gcnArchName", None)) if is_rocm() else None,
+            int(getattr(properties, "multi_processor_count", 0)),
+            _simulated_arch,
+        )
+    except Exception as error:
+        log.debug("torch cannot describe GPU %d: %r", index, error)
+        return Device(index, f"GPU {index}", simulated_arch=_simulated_arch, error=str(error))
+
+
+def visible() -> list[Device]:
+    """Every GPU that torch counts. This starts the GPU, so ask `is_started` or `when_started`."""
+    return [get(index) for index in range(_torch().cuda.device_count())]
+
+
+def when_started(callback: Callable[[list[Device]], None]) -> None:
+    """Call back with the visible GPUs just after torch itself starts them, or now if it has."""
+
+    def guarded() -> None:
+        # An error here would make torch's own start-up fail.
+        try:
+            callback(visible())
+        except Exception as error:
+            log.warn_once("start", "could not look at the GPUs: %r", error)
+
+    if is_started():
+        guarded()
+    else:
+        _torch().cuda._lazy_call(guarded)
+
+
+def is_capturing() -> bool:
+    """Whether this thread is recording a GPU graph."""
+    torch = _torch()
+    if torch.backends.cuda.is_built() and not is_started():
+        return False
+    try:
+        return bool(torch.cuda.is_current_stream_capturing())
+    except RuntimeError:  # A build without GPU support.
+        return False
+
+
+def synchronize(index: int) -> None:
+    # One stream only: waiting for the whole device could wait for another rank's collective.
+    _torch().cuda.current_stream(index).synchronize()
+
+
+def free_memory(index: int) -> int:
+    """Bytes that a new tensor could take, counting what torch's allocator holds unused."""
+    cuda = _torch().cuda
+    free, total = cuda.mem_get_info(index)
+    allocated = cuda.memory_allocated(index)
+    fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
+    return int(min(free + cuda.memory_reserved(index), total * fraction) - allocated)
+
+
+def kernel_target(index: int) -> str:
+    """The row of tiles for our own kernels. It goes by the real card, which has to run them."""
+    device = get(index)
+    if device.is_gpu and not is_rocm():
+        return "NVIDIA"
+    return architectures.family(device.arch) or ""
+
+
+def rocm_version() -> str | None:
+    """The ROCm release of the imported torch. Builds that record none give HIP's version."""
+    version = _torch().version
+    return getattr(version, "rocm", None) or (f"HIP {version.hip}" if is_rocm() else None)

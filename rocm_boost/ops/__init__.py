@@ -1,0 +1,1 @@
+"""Tensor functions and Triton kernels. They know nothing of hosts or patching."""

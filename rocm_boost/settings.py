@@ -1,0 +1,199 @@
+"""The `ROCM_BOOST_*` variables."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from rocm_boost import log
+from rocm_boost.hardware import architectures
+
+PREFIX = "ROCM_BOOST_"
+TUNING = "ROCM_BOOST_TUNING"
+"""Internal: `rocm-boost tune` sets it for the processes that it starts."""
+TRIAL = "trial"
+
+Value = int | float | str
+
+_VARIABLES = tuple(PREFIX + name for name in ("DISABLE", "ENABLE", "SET", "ARCH", "LOG", "HOME"))
+_EVERYTHING = frozenset({"all", "1", "true", "yes", "on"})
+_NOTHING = frozenset({"0", "false", "no", "off", "none"})
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Something that `ROCM_BOOST_SET` can set, with the values that it may take."""
+
+    name: str
+    meaning: str
+    low: float = 0
+    high: float = 2**31
+    power_of_two: bool = False
+    fractional: bool = False
+    choices: tuple[str, ...] = ()
+    tile: bool = False
+    """A bad tile means the stock launch: a default in its place is not what the user asked."""
+
+    def accepts(self, value: object) -> bool:
+        if self.choices:
+            return isinstance(value, str) and value in self.choices
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        if isinstance(value, float) and not self.fractional:
+            return False
+        in_range = self.low <= value <= self.high
+        return in_range and not (self.power_of_two and int(value) & (int(value) - 1))
+
+    @property
+    def allowed(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        kind = "power of two" if self.power_of_two else "whole number"
+        return f"a {'number' if self.fractional else kind} from {self.low} to {self.high}"
+
+    def read(self, text: str) -> Value:
+        """Parse the user's text. Raises ValueError, naming the nearest valid value."""
+        if self.choices:
+            if text in self.choices:
+                return text
+            raise ValueError(f"must be {self.allowed}{_suggest(text, self.choices)}")
+        try:
+            value = float(text) if self.fractional else int(text)
+        except ValueError:
+            raise ValueError(f"must be {self.allowed}") from None
+        if self.accepts(value):
+            return value
+        nearest = max(self.low, min(self.high, value))
+        if self.power_of_two:
+            below = 1 << (int(nearest).bit_length() - 1)
+            nearest = min(below, 2 * below, key=lambda option: abs(option - nearest))
+        raise ValueError(f"must be {self.allowed} (nearest: {nearest})")
+
+
+TRIAL_PARAMETERS = (
+    Parameter("seconds", "start no further candidate after this long in a trial", fractional=True),
+    Parameter("total_seconds", "start no further trial after this long in all", fractional=True),
+)
+
+Schema = Mapping[str, Iterable[Parameter]]
+"""Each patch's name, with its parameters."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    disabled: frozenset[str] = frozenset()
+    """Patch names and `trial`; `all` is spelled out."""
+    enabled: frozenset[str] = frozenset()
+    values: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
+    bad_tiles: frozenset[str] = frozenset()
+    """Patches for which the user set an invalid tile."""
+    arch: str | None = None
+    log: str | None = None
+    home: str | None = None
+    tuning: bool = False
+    problems: tuple[str, ...] = ()
+    """One sentence for each thing that was ignored."""
+
+    def set_for(self, patch: str) -> Mapping[str, Value]:
+        return self.values.get(patch, {})
+
+
+def ours(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in list(environ) if name.startswith(PREFIX)}
+
+
+def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
+    """Read the variables. Never raises: what cannot be used is named in `problems`."""
+    problems = [
+        f"{name} is not a rocm-boost variable{_suggest(name, _VARIABLES)}"
+        for name, text in ours(environ).items()
+        if name not in (*_VARIABLES, TUNING) and text
+    ]
+
+    def read(name: str) -> str:
+        return environ.get(PREFIX + name, "").strip().strip("\"'").strip()
+
+    values, bad_tiles = _assignments(read("SET"), {**schema, TRIAL: TRIAL_PARAMETERS}, problems)
+    disabled = _names("DISABLE", read("DISABLE"), [*schema, TRIAL], problems)
+    enabled = _names("ENABLE", read("ENABLE"), [*schema], problems) - disabled
+    arch = architectures.parse(read("ARCH")) or read("ARCH")
+    return Settings(
+        disabled=disabled,
+        enabled=enabled,
+        values=values,
+        bad_tiles=bad_tiles,
+        arch=_one_of("ARCH", arch, architectures.FAMILIES, problems),
+        log=_one_of("LOG", read("LOG").lower(), log.LEVELS, problems),
+        home=read("HOME") or None,
+        tuning=bool(read("TUNING")),
+        problems=tuple(dict.fromkeys(problems)),
+    )
+
+
+def normalize(name: str) -> str:
+    """A patch name as we spell it."""
+    return name.lower().replace("_", "-")
+
+
+def _suggest(word: str, valid: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word[:100], sorted(valid), n=1, cutoff=0)
+    return f" (nearest: {nearest[0]})" if nearest else ""
+
+
+def _items(text: str) -> list[str]:
+    text = " ".join(re.sub("[\"']", "", text).lower().split())
+    text = text.replace(" =", "=").replace("= ", "=")
+    return [item for item in re.split("[,; ]", text) if item]
+
+
+def _one_of(variable: str, word: str, valid: Iterable[str], problems: list[str]) -> str | None:
+    if word and word not in valid:
+        problems.append(f"{PREFIX}{variable}: ignoring unknown {word!r}{_suggest(word, valid)}")
+        return None
+    return word or None
+
+
+def _names(variable: str, text: str, valid: list[str], problems: list[str]) -> frozenset[str]:
+    names: set[str] = set()
+    for item in _items(text):
+        # `ENABLE=1` reads as "turn the package on", and must not force untimed patches.
+        if item in _EVERYTHING and (variable == "DISABLE" or item == "all"):
+            names.update(valid)
+        elif normalize(item) in valid:
+            names.add(normalize(item))
+        elif item not in _NOTHING:
+            _one_of(variable, item, [*valid, "all"], problems)
+    return frozenset(names)
+
+
+def _assignments(
+    text: str, schema: Schema, problems: list[str]
+) -> tuple[dict[str, dict[str, Value]], frozenset[str]]:
+    known = {
+        normalize(f"{patch}.{parameter.name}"): (patch, parameter)
+        for patch, parameters in schema.items()
+        for parameter in parameters
+    }
+    values: dict[str, dict[str, Value]] = {}
+    bad_tiles: set[str] = set()
+    for item in _items(text):
+        key, _, value = item.partition("=")
+        if normalize(key) not in known:
+            spelled = [f"{patch}.{parameter.name}" for patch, parameter in known.values()]
+            _one_of("SET", key or item, spelled, problems)
+            continue
+        patch, parameter = known[normalize(key)]
+        try:
+            values.setdefault(patch, {})[parameter.name] = parameter.read(value)
+        except ValueError as error:
+            outcome = f"{patch} keeps the stock launch" if parameter.tile else "it is ignored"
+            problems.append(f"{PREFIX}SET: {item!r} {error}; {outcome}")
+            if parameter.tile:
+                bad_tiles.add(patch)
+    return values, frozenset(bad_tiles)
+
+
+current = Settings()
+"""The settings in force. Only `rocm_boost.runtime` replaces them."""
