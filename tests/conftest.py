@@ -1,0 +1,38 @@
+"""Gives the pytest process the same machine that `rig.run` gives a child."""
+
+import hypothesis
+import pytest
+
+from tests import rig
+from tests.rig import machine
+
+# Before any test module loads: Triton and the hosts read their variables at import.
+machine.enter()
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not rig.has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if rig.has_gpu() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def boost_home(tmp_path_factory, monkeypatch):
+    """A new ROCM_BOOST_HOME for each test."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("ROCM_BOOST_HOME", str(home))
+    return home
