@@ -1,0 +1,302 @@
+"""Fused forward attention for dense and packed batches, in memory linear in the token count."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from rocm_boost.hardware.devices import kernel_target
+from rocm_boost.ops.attention_kernel import attention_kernel
+from rocm_boost.ops.launch import HIP, Launch, check_operands, check_tile
+from rocm_boost.ops.tiles import AttentionTile, attention_tiles
+
+MIN_HEAD_DIM = 16
+MAX_HEAD_DIM = 256
+
+Window = tuple[int | None, int | None]
+Spans = tuple[Tensor, Tensor, Tensor, Tensor]
+"""The starts and lengths of a packed batch's queries, then those of its keys."""
+
+_UNBOUNDED = 2**30  # Wider than any sequence, and still safe to add to a 32-bit position.
+_LOG2_E = math.log2(math.e)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = (None, None),
+    tile: AttentionTile | None = None,
+) -> Tensor:
+    """Like torch's `scaled_dot_product_attention`, on `[batch, heads, tokens, head_dim]`.
+
+    Key and value may have fewer heads than the query. With `window=(left, right)`, query i sees
+    keys i - left to i + right, where None is unbounded. A query that sees no key gives zeros.
+    """
+    check_operands(query=query, key=key, value=value)
+    _check_shapes(query, key, value, ("batch", "heads", "tokens", "head_dim"))
+    if query.shape[0] != key.shape[0]:
+        raise ValueError(f"query has a batch of {query.shape[0]}, but key has {key.shape[0]}")
+    left, right = _band(causal, window)
+    if torch.compiler.is_compiling():
+        result: Tensor = _dense_op(query, key, value, scale, left, right, _as_list(tile))
+        return result
+    return _dense(query, key, value, scale, left, right, tile)
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    max_length: int,
+    *,
+    out: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = (None, None),
+    tile: AttentionTile | None = None,
+) -> Tensor:
+    """`attention` within each sequence of a packed `[tokens, heads, head_dim]` batch.
+
+    Sequence i is the `lengths[i]` rows from `starts[i]`, and so are its keys unless `key_starts`
+    and `key_lengths` say otherwise. `max_length` is an upper bound on `lengths`. Rows outside every
+    sequence keep what `out` held, or are zero without it. Nothing waits for the GPU.
+    """
+    check_operands(query=query, key=key, value=value, out=out)
+    _check_shapes(query, key, value, ("tokens", "heads", "head_dim"))
+    _check_spans("starts", starts, "lengths", lengths, query.device)
+    if key_starts is not None and key_lengths is not None:
+        _check_spans("key_starts", key_starts, "key_lengths", key_lengths, query.device)
+        if key_lengths.shape != lengths.shape:
+            raise ValueError("key_lengths and lengths must list the same number of sequences")
+    elif key_starts is None and key_lengths is None:
+        key_starts, key_lengths = starts, lengths
+    else:
+        raise ValueError("key_starts and key_lengths must be given together")
+    if max_length < 0:
+        raise ValueError(f"max_length must not be negative, but is {max_length}")
+    left, right = _band(causal, window)
+    if out is None:
+        out = torch.zeros_like(query)
+    elif out.shape != query.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but query has {tuple(query.shape)}")
+
+    spans = (starts, lengths, key_starts, key_lengths)
+    if torch.compiler.is_compiling():
+        _packed_op(query, key, value, out, *spans, max_length, scale, left, right, _as_list(tile))
+    else:
+        _run(query, key, value, out, spans, max_length, scale, left, right, tile)
+    return out
+
+
+@cache
+def split_head_dim(head_dim: int) -> tuple[int, int]:
+    """The narrowest cover by one or two powers of two: 72 gives (64, 16), 112 gives (128, 0)."""
+    padded = 1 << (head_dim - 1).bit_length()
+    main = padded // 2
+    tail = max(16, 1 << (head_dim - main - 1).bit_length())
+    return (main, tail) if main + tail < padded else (padded, 0)
+
+
+def plan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    spans: Spans | None,
+    max_length: int,
+    scale: float,
+    left: int,
+    right: int,
+    tile: AttentionTile,
+    *,
+    hip: bool,
+) -> Launch:
+    """The launch for checked tensors whose last stride is 1, and a positive scale."""
+    block_m, block_n, warps, stages, waves_per_eu = tile
+    check_tile(tile, (block_m, block_n), warps, stages)
+    heads, head_dim = query.shape[1], query.shape[-1]
+    strides: list[int] = []
+    if spans is None:
+        batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
+        for tensor in (query, key, value, out):
+            strides += tensor.stride()[:3]
+    else:
+        batch, queries, keys = spans[1].shape[0], query.shape[0], key.shape[0]
+        for tensor in (query, key, value, out):
+            row, head, _ = tensor.stride()
+            strides += (0, head, row)
+    # A lone row's stride is arbitrary, and must not select another compiled variant.
+    if queries == 1:
+        strides[2] = strides[11] = 0
+    if keys == 1:
+        strides[5] = strides[8] = 0
+    align = math.gcd(8, head_dim, *strides)
+    wide = max(strides[2::3]) * max(block_m, block_n) >= 2**30
+    blocks = -(-min(max_length, queries) // block_m)
+    scale *= _LOG2_E
+
+    args = (
+        *(query, key, value, out),
+        *(spans or (None, None, None, None)),
+        *[stride // align for stride in strides],
+        *(queries, keys, blocks, heads, heads // key.shape[1], left, right),
+        *(scale, 2.0 ** round(math.log2(scale))),
+        *(head_dim, *split_head_dim(head_dim), align, wide, min(left, right) < _UNBOUNDED),
+        hip,  # Most AMD GPUs have no instruction that rounds to bfloat16.
+        *(block_m, block_n),
+    )
+    options = {"num_warps": warps, "num_stages": stages}
+    if hip and waves_per_eu:
+        options["waves_per_eu"] = waves_per_eu
+    return Launch(attention_kernel, batch * heads * blocks, args, options)
+
+
+def _run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    spans: Spans | None,
+    max_length: int,
+    scale: float | None,
+    left: int,
+    right: int,
+    tile: AttentionTile | None,
+) -> None:
+    head_dim, device_index = query.shape[-1], query.get_device()
+    if scale is None:
+        scale = head_dim**-0.5
+    elif not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, not {scale}")
+    elif scale <= 0:  # The kernel finds a row's largest score before it scales them.
+        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    if tile is None:
+        ragged = spans is not None and spans[1].shape[0] > 1
+        target = kernel_target(device_index)
+        tile = attention_tiles(target, head_dim, causal=right == 0, ragged=ragged)[0]
+    if spans is not None:
+        starts, lengths, key_starts, key_lengths = (span.contiguous() for span in spans)
+        spans = starts, lengths, key_starts, key_lengths
+
+    query, key, value, result = map(_with_dense_rows, (query, key, value, out))
+    launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, hip=HIP)
+    if launch.programs:
+        launch.run(device_index)
+    if result is not out:
+        out.copy_(result)
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    # One copy costs less than gathering every key again for each block of queries.
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _dense(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    left: int,
+    right: int,
+    tile: AttentionTile | None,
+) -> Tensor:
+    out = torch.empty_like(query)
+    _run(query, key, value, out, None, query.shape[2], scale, left, right, tile)
+    return out
+
+
+def _band(causal: bool, window: Window) -> tuple[int, int]:
+    """How many keys a query sees to its left and to its right."""
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ValueError(f"window must be a pair (left, right), not {window}")
+    left, right = (_UNBOUNDED if side is None else min(side, _UNBOUNDED) for side in window)
+    if left < 0 or right < 0:
+        raise ValueError(f"window must hold None or sizes from 0, not {window}")
+    return left, 0 if causal else right
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor, axes: tuple[str, ...]) -> None:
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) != len(axes) or len(k) != len(axes):
+        problem = f"expected [{', '.join(axes)}]"
+    elif k != v:
+        problem = "key and value must have one shape"
+    elif q[-1] != k[-1] or not MIN_HEAD_DIM <= q[-1] <= MAX_HEAD_DIM:
+        problem = f"expected one head dim, from {MIN_HEAD_DIM} to {MAX_HEAD_DIM}"
+    elif k[1] == 0 or q[1] % k[1]:
+        problem = "the query's heads must be a multiple of the key's"
+    else:
+        return
+    raise ValueError(f"{problem}: got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}")
+
+
+def _check_spans(
+    starts_name: str, starts: Tensor, lengths_name: str, lengths: Tensor, device: torch.device
+) -> None:
+    for name, tensor in ((starts_name, starts), (lengths_name, lengths)):
+        if not (
+            isinstance(tensor, Tensor)
+            and tensor.ndim == 1
+            and tensor.dtype in (torch.int32, torch.int64)
+            and tensor.device == device
+        ):
+            raise ValueError(f"{name} must be a 1-D int32 or int64 tensor on {device}")
+    if not 0 <= starts.shape[0] - lengths.shape[0] <= 1:
+        raise ValueError(f"{starts_name} must have as many entries as {lengths_name}, or one more")
+
+
+# torch.compile sees the two calls as opaque operators. Eager calls skip their dispatch cost.
+
+
+def _as_list(tile: AttentionTile | None) -> list[int] | None:
+    return None if tile is None else list(tile)
+
+
+@torch.library.custom_op("rocm_boost::fused_attention", mutates_args=())
+def _dense_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    left: int,
+    right: int,
+    tile: list[int] | None,
+) -> Tensor:
+    return _dense(query, key, value, scale, left, right, AttentionTile(*tile) if tile else None)
+
+
+@_dense_op.register_fake
+def _dense_shape(query: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(query)
+
+
+@torch.library.custom_op("rocm_boost::fused_packed_attention", mutates_args=("out",))
+def _packed_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    key_starts: Tensor,
+    key_lengths: Tensor,
+    max_length: int,
+    scale: float | None,
+    left: int,
+    right: int,
+    tile: list[int] | None,
+) -> None:
+    spans = (starts, lengths, key_starts, key_lengths)
+    chosen = AttentionTile(*tile) if tile else None
+    _run(query, key, value, out, spans, max_length, scale, left, right, chosen)
