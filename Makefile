@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+PINS := tests/requirements
+READY := $(VENV)/.ready
+UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+# Trust the system's certificates, so that uv also works behind a proxy or a mirror.
+export UV_SYSTEM_CERTS ?= 1
+
+.PHONY: test lint
+
+test: lint
+	$(BIN)/pytest -n $(WORKERS) --durations=10 $(PYTEST_ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# pip installs torch because it honours a local choice of build, such as a CPU wheel.
+# PyPI's own Linux build does not import without its CUDA libraries, hence the second try.
+$(READY): $(wildcard $(PINS)/*.txt) tests/rig/releases.py tests/rig/install.py setup.cfg setup.py rocm_boost.pth
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint $(PINS)/tools.txt uv
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile -r $(PINS)/torch.txt
+	$(UV_INSTALL) --no-deps -r $(PINS)/hosts.txt
+	$(UV_INSTALL) --constraint $(PINS)/hosts.txt -r $(PINS)/tools.txt --editable .
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install --quiet -r $(PINS)/torch.txt
+	$(BIN)/python -m tests.rig.install
+	touch $@
