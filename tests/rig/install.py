@@ -6,8 +6,22 @@ import sys
 
 from tests.rig.releases import RELEASES, TORCHVISION, folder
 
-# Releases that refuse the environment's own versions of these.
-COMPANIONS = {("transformers", "4.57.1"): ["huggingface_hub==0.36.0", "tokenizers==0.22.1"]}
+# What a release needs in its own folder: versions that the environment's would not stand in for.
+COMPANIONS = {
+    ("transformers", "4.57.1"): ["huggingface_hub==0.36.0", "tokenizers==0.22.1"],
+    ("sglang", "0.5.12"): [
+        "cache_dit==1.3.0",
+        "diffusers==0.37.0",
+        "httpcore==1.0.9",
+        "httpx==0.29.0",
+        "huggingface_hub==1.33.0",
+        "kernels==0.12.3",
+        "opencv-python-headless==5.1.0.95",
+        "tokenizers==0.22.2",
+        "transformers==5.6.0",
+        "trimesh==5.2.5",
+    ],
+}
 
 
 def install(name, version):

@@ -118,7 +118,14 @@ def adjustments():
 
 class Loader(SourceFileLoader):
     def exec_module(self, module):
-        super().exec_module(module)
+        if self.name == "vllm.platforms.rocm":
+            from unittest import mock
+
+            # vLLM 0.14 asks while this module is still loading.
+            with mock.patch("torch.cuda.get_device_properties", card_properties):
+                super().exec_module(module)
+        else:
+            super().exec_module(module)
         adjustments()[self.name](module)
 
 
