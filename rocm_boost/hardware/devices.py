@@ -136,7 +136,7 @@ def kernel_target(index: int) -> str:
     return architectures.family(device.arch) or ""
 
 
-def rocm_version() -> str | None:
-    """The ROCm release of the imported torch. Builds that record none give HIP's version."""
-    version = _torch().version
-    return getattr(version, "rocm", None) or (f"HIP {version.hip}" if is_rocm() else None)
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | _torch().cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()

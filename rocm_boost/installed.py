@@ -1,0 +1,125 @@
+"""What is installed, learned from files: nothing here imports torch or a host."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+SUPPORTED = {
+    "diffusers": ("0.35.0", "0.43.0"),
+    "transformers": ("4.57.0", "5.27.1"),
+    "vllm": ("0.14.0", "0.35.0"),
+    "sglang": ("0.5.12", "1.0.1"),
+}
+"""The oldest and newest tested release. Patches go by a host's code, not by its version."""
+
+_DISTRIBUTIONS = {
+    "triton": ("triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows"),
+    "aiter": ("amd-aiter", "aiter"),
+}
+_ASSIGNMENT = re.compile(r"""^(\w+)(?::[^=\n]+)? = (None|'[^'\\\n]*'|"[^"\\\n]*")""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    hip: str | None = None
+    rocm: str | None = None
+    cuda: str | None = None
+
+    @property
+    def platform(self) -> str:
+        """HIP's version is not ROCm's, so it is named as such where a build has no other."""
+        if self.hip:
+            return f"ROCm {self.rocm}" if self.rocm else f"HIP {self.hip}"
+        return f"CUDA {self.cuda}" if self.cuda else "CPU"
+
+
+def folder(package: str) -> Path | None:
+    """The folder of a top-level package, or None if it is not installed."""
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return None
+    # A namespace package is just a folder of that name, such as a clone in the current one.
+    if spec is None or not spec.origin or not spec.submodule_search_locations:
+        return None
+    return Path(spec.origin).parent
+
+
+def module_file(module: str) -> Path | None:
+    package, *rest = module.split(".")
+    root = folder(package)
+    if root is None:
+        return None
+    path = root.joinpath(*rest)
+    return next((p for p in (path / "__init__.py", path.with_suffix(".py")) if p.is_file()), None)
+
+
+def source(module: str) -> str | None:
+    path = module_file(module)
+    try:
+        return path.read_text(encoding="utf-8", errors="replace") if path else None
+    except OSError:
+        return None
+
+
+@functools.cache
+def version(package: str) -> str | None:
+    from importlib import metadata
+
+    if folder(package) is None:
+        return None
+    for name in _DISTRIBUTIONS.get(package, (package,)):
+        try:
+            return metadata.version(name) or "unknown"
+        except (metadata.PackageNotFoundError, KeyError, ValueError, OSError):
+            continue
+    return "unknown"
+
+
+def torch_build() -> TorchBuild | None:
+    loaded = getattr(sys.modules.get("torch"), "version", None)
+    if loaded is not None:
+        fields = vars(loaded)
+    elif (text := source("torch.version")) is not None:
+        found = _ASSIGNMENT.findall(text)
+        fields = {name: ast.literal_eval(value) for name, value in found}
+    else:
+        return None
+    platforms = (fields.get(name) for name in ("hip", "rocm", "cuda"))
+    return TorchBuild(str(fields.get("__version__", "unknown")), *platforms)
+
+
+def has_triton() -> bool:
+    if "triton" in sys.modules:
+        # vLLM and SGLang put a placeholder there when Triton is missing.
+        return getattr(sys.modules["triton"], "__file__", None) is not None
+    return folder("triton") is not None
+
+
+def has_aiter() -> bool:
+    """Whether AMD's aiter is there. PyPI's `aiter` is another library with the same name."""
+    return "aiter.tuned_gemm" in sys.modules or module_file("aiter.tuned_gemm") is not None
+
+
+def aotriton_version() -> tuple[int, ...] | None:
+    """The AOTriton inside torch: None if there is none, empty if it does not say which."""
+    root = folder("torch")
+    if root is None:
+        return None
+    libraries = sorted(root.glob("lib/*aotriton*"))
+    for library in libraries:
+        if found := re.search(r"\.so\.(\d+)\.(\d+)\.(\d+)$", library.name):
+            return tuple(map(int, found.groups()))
+    try:
+        header = (root / "include/aotriton/config.h").read_text(errors="replace")
+    except OSError:
+        return () if libraries else None
+    parts = dict(re.findall(r"#define\s+AOTRITON_VERSION_(MAJOR|MINOR|PATCH)\s+(\d+)", header))
+    return tuple(int(parts[name]) for name in ("MAJOR", "MINOR", "PATCH") if len(parts) == 3)

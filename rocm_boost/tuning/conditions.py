@@ -1,0 +1,122 @@
+"""When a trial may run: on which cards, at which moments, and for how long."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rocm_boost import settings
+from rocm_boost.hardware import architectures, devices
+from rocm_boost.hardware.devices import Device
+from rocm_boost.tuning import store
+
+DEFAULT_ARCHS = architectures.RDNA3_PLUS | {"gfx1250"}
+SECONDS = 10.0
+TOTAL_SECONDS = 60.0
+
+clock: Callable[[], float] = time.perf_counter
+_seconds_spent = 0.0
+_pauses: list[str] = []
+_timing = threading.Lock()
+
+
+def reset() -> None:
+    """Start afresh, as a forked child must: the thread that held the lock is gone."""
+    global _seconds_spent, _timing
+    _seconds_spent, _timing = 0.0, threading.Lock()
+
+
+def are_on(device: Device) -> bool:
+    """Whether new trials run for this architecture. A call on the CPU never gets one."""
+    chosen = settings.current
+    if settings.TRIAL in chosen.disabled:
+        return False
+    return device.arch in DEFAULT_ARCHS or (chosen.tuning and device.arch is not None)
+
+
+def _limit(name: str, default: float) -> float:
+    chosen = settings.current
+    return float(chosen.set_for(settings.TRIAL).get(name, "inf" if chosen.tuning else default))
+
+
+def seconds_per_trial() -> float:
+    return _limit("seconds", SECONDS)
+
+
+def time_is_left() -> bool:
+    return _seconds_spent < _limit("total_seconds", TOTAL_SECONDS)
+
+
+def spend(seconds: float) -> None:
+    global _seconds_spent
+    _seconds_spent += seconds
+
+
+def is_batch_invariant() -> bool:
+    """Whether a host has promised the same bits whatever the batch, which size classes break."""
+    flags = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
+    if any(os.environ.get(flag, "").strip().lower() in ("1", "true", "yes") for flag in flags):
+        return True
+    sglang = sys.modules.get("sglang.srt.batch_invariant_ops")
+    return bool(getattr(sglang, "is_batch_invariant_mode_enabled", bool)())
+
+
+@contextlib.contextmanager
+def paused(reason: str) -> Iterator[None]:
+    _pauses.append(reason)
+    try:
+        yield
+    finally:
+        _pauses.remove(reason)
+
+
+def bad_moment() -> str | None:
+    """Why no trial may run just now. Cheap, and never waits for the GPU."""
+    if _pauses:
+        return _pauses[-1]
+    if sys.modules["torch"].are_deterministic_algorithms_enabled():
+        return "torch is in deterministic mode"
+    if devices.is_capturing():
+        return "a graph is being captured"
+    return None
+
+
+@contextlib.contextmanager
+def sole_use(device: Device) -> Iterator[bool]:
+    """Yield whether we alone are timing this card. Never waits.
+
+    Cards of one model share a lock, because they share results: whoever holds it knows that an
+    attempt left in the store has no living owner.
+    """
+    from filelock import FileLock, Timeout
+
+    name = f"rocm-boost-{re.sub('[^A-Za-z0-9]+', '-', device.name)[:80]}.lock"
+    with contextlib.ExitStack() as held:
+        alone = _timing.acquire(blocking=False)
+        if alone:
+            held.callback(_timing.release)
+        # Containers may share only the store's folder, and users only the temporary one.
+        for folder in _lock_folders() if alone else ():
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(folder / name, timeout=0, mode=0o666))
+            except Timeout:
+                alone = False
+                break
+            except (OSError, ValueError, NotImplementedError):
+                continue  # A read-only folder must not stop trials.
+        yield alone
+
+
+def _lock_folders() -> list[Path]:
+    folders = [store.current().folder]
+    with contextlib.suppress(OSError):
+        folders.append(Path(tempfile.gettempdir()))
+    return list(dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders if folder))

@@ -1,0 +1,135 @@
+"""The file that keeps results between processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from rocm_boost import log, settings
+from rocm_boost.tuning import results
+from rocm_boost.tuning.results import BadResults, Key, Result
+
+_LOCK_SECONDS = 10  # Writers hold the lock for milliseconds.
+
+
+class StoreError(Exception):
+    """The store could not be read or written. The message names the file and the cause."""
+
+
+def read_file(path: Path) -> list[Result]:
+    try:
+        with path.open("rb") as file:
+            return results.loads(file.read(results.MAX_BYTES + 1))
+    except BadResults as error:
+        raise StoreError(f"cannot use {path}: {error}") from None
+    except (OSError, ValueError) as error:
+        raise StoreError(f"cannot read {path}: {_cause(error)}") from error
+
+
+def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = None) -> None:
+    """Replace the file in one step, so that a reader or a crash never meets half of it."""
+    data = results.dumps(entries).encode()
+    draft = draft or path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        results.loads(data)  # Never write what we would refuse to read.
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, ValueError) as error:
+        if os.path.isfile(draft):
+            draft.unlink()
+        raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+class Store:
+    """`load` and `update` raise StoreError. The rest serve programs, and warn once instead."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._saved: dict[Key, Result] | None = None
+        self._unsaved: dict[Key, Result] = {}
+
+    @property
+    def path(self) -> Path:
+        if self.folder is None:
+            raise StoreError("there is no home folder to keep results in; set ROCM_BOOST_HOME")
+        return self.folder / "results.json"
+
+    def load(self) -> dict[Key, Result]:
+        if self.folder is None or not os.path.lexists(self.path):
+            return {}
+        return {result.key: result for result in read_file(self.path)}
+
+    def update(self, entries: Iterable[Result]) -> None:
+        """Add results, or replace those with the same key. An unreadable file is left alone."""
+        from filelock import FileLock
+
+        path = self.path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+                merged = self.load() | {result.key: result for result in entries}
+                # One draft name for all writers, so that killed ones leave no litter.
+                write_file(path, merged.values(), draft=path.with_suffix(".tmp"))
+        except (OSError, ValueError, NotImplementedError) as error:
+            raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+        self._saved = merged
+
+    def all(self) -> dict[Key, Result]:
+        if self._saved is None:
+            self.refresh()
+        return (self._saved or {}) | self._unsaved
+
+    def get(self, key: Key) -> Result | None:
+        if self._saved is None:
+            self.refresh()
+        return self._unsaved.get(key) or (self._saved or {}).get(key)
+
+    def refresh(self) -> None:
+        """Pick up what other processes have stored."""
+        try:
+            self._saved = self.load()
+        except Exception as error:
+            self._saved = self._saved or {}
+            _warn(error)
+
+    def put(self, result: Result) -> None:
+        try:
+            self.update([result])
+            self._unsaved.pop(result.key, None)
+        except Exception as error:
+            self._unsaved[result.key] = result
+            _warn(error)
+
+
+def _warn(error: Exception) -> None:
+    log.warn_once("store", "%s. Trial results will last only as long as this process", error)
+
+
+def default_folder(home: str | None) -> Path | None:
+    if home:
+        return Path(os.path.abspath(os.path.expanduser(home)))
+    import platformdirs
+
+    try:
+        folder = platformdirs.user_cache_path("rocm-boost", appauthor=False)
+    except (OSError, RuntimeError, KeyError, ValueError):
+        return None
+    return folder if folder.is_absolute() else None  # Without a home, "~" stays unexpanded.
+
+
+_stores: dict[str | None, Store] = {}
+
+
+def current() -> Store:
+    home = settings.current.home
+    if home not in _stores:
+        _stores.setdefault(home, Store(default_folder(home)))
+    return _stores[home]
