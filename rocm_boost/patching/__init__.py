@@ -1,0 +1,1 @@
+"""The patch engine: what a patch is, how it is applied and undone, and who decides a call."""

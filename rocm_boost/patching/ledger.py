@@ -1,0 +1,41 @@
+"""What has happened in this process: which seams are patched, what ran, and what failed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rocm_boost.patching.records import Verdict
+
+
+@dataclass
+class Tally:
+    calls: int = 0
+    failure: str | None = None
+    upstream: str | None = None
+    """Set when a launch showed that the host already does what the patch would."""
+
+
+_tallies: dict[tuple[str, str], Tally] = {}
+seams: dict[str, Verdict] = {}
+"""How patching went, for each seam whose module has been imported."""
+variables: dict[str, Verdict] = {}
+"""What was decided, for each patch that sets a variable."""
+
+
+def tally(patch: str, site: str) -> Tally:
+    return _tallies.get((patch, site)) or _tallies.setdefault((patch, site), Tally())
+
+
+def calls(patch: str) -> int:
+    return sum(entry.calls for (name, _), entry in list(_tallies.items()) if name == patch)
+
+
+def zero_counts() -> None:
+    for entry in _tallies.values():
+        entry.calls = 0
+
+
+def forget() -> None:
+    """Give failed patches another chance, and count from zero."""
+    for entry in _tallies.values():
+        entry.calls, entry.failure, entry.upstream = 0, None, None

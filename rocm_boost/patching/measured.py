@@ -1,0 +1,208 @@
+"""The part of a decision that rests on measurements: stored results, and new trials."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rocm_boost import log, settings
+from rocm_boost.hardware import devices
+from rocm_boost.patching.choices import Choice, Member, interleave
+from rocm_boost.patching.plans import run_stock
+from rocm_boost.patching.records import Facts, Seam
+from rocm_boost.tuning import conditions, results, store, trial
+from rocm_boost.tuning.results import STOCK, Key, Result, Stack, Timing, Way
+from rocm_boost.tuning.trial import Call, Runner
+
+_EAGER_RETRIES = 64
+_RETRY_SECONDS = 2.0
+
+_given_up: set[Key] = set()
+"""Classes whose trial broke off in this process. A later process may try again."""
+
+
+class Measured:
+    def __init__(
+        self,
+        seam: Seam,
+        facts: Facts,
+        members: Sequence[Member],
+        repair: Choice | None = None,
+        everyone: Sequence[Member] = (),
+    ) -> None:
+        """`members` are the speed-ups that admit the call, out of `everyone` at the seam."""
+        self._seam, self._facts, self._repair = seam, facts, repair
+        self._members, self._everyone = members, everyone
+        self._shipped: Choice | None = None
+        self._key: Key | None = None
+
+    @functools.cached_property
+    def _stack(self) -> Stack:
+        return Stack.of(self._facts.device, self._seam.host)
+
+    def has_any_win(self) -> bool:
+        names = {member.patch.name for member in self._members}
+        return self._facts.device.is_gpu and any(
+            key[:3] == (self._stack, self._seam.name, self._facts.shape)
+            and result.choice is not None
+            and result.choice.patch in names
+            for key, result in store.current().all().items()
+        )
+
+    def plan(
+        self,
+        shipped: Choice | None,
+        plan_for: Callable[[Choice | None], Runner | None],
+        replan: Callable[[], None],
+    ) -> Runner | None:
+        """A stored result, else a trial, else the shipped rule."""
+        facts, self._shipped = self._facts, shipped
+        measurable = self._members and facts.size and facts.device.is_gpu
+        if not measurable or conditions.is_batch_invariant():
+            return plan_for(shipped)
+        key, result = self._look_up()
+        self._key = key
+        meanwhile = plan_for(self._choice(result) if result else shipped)
+        if (result and trial.is_final(result)) or key in _given_up:
+            return meanwhile
+        if facts.compiled or not conditions.are_on(facts.device):
+            return meanwhile
+        groups = [member.candidates(facts) for member in self._members]
+        field = {**({shipped.way: shipped} if shipped else {}), **interleave(groups)}
+        if not field:
+            return meanwhile
+        lean = (way for way, choice in field.items() if choice.member.patch.lean)
+        contest = trial.Trial(
+            key,
+            facts.device,
+            facts.example,
+            {
+                STOCK: self._repair.prepare if self._repair else lambda: run_stock,
+                **{way: choice.prepare for way, choice in field.items()},
+            },
+            shipped.way if shipped else STOCK,
+            frozenset(() if self._repair else lean),  # A repair is lean itself.
+        )
+        return _Pending(contest, meanwhile, lambda r: plan_for(self._choice(r)), replan).run
+
+    def drop(self, choice: Choice) -> None:
+        """Keep a way that failed to run from ever being chosen again for this class."""
+        if self._key is not None and not choice.member.patch.repair:
+            kept = store.current()
+            kept.refresh()
+            result = kept.get(self._key) or Result(self._key)
+            kept.put(result.noting(Timing(choice.way, results.FAILED)))
+
+    def _look_up(self) -> tuple[Key, Result | None]:
+        """The class's key, with its result if there is one.
+
+        A result from the default field of candidates serves any settings. A trial that the
+        user's settings have changed is kept apart, so that it cannot outlive them.
+        """
+        shape, size = self._facts.shape, str(self._facts.size)
+        if self._repair:
+            shape += ", repaired"
+        if self._shipped:  # A rule's limits must not fall inside a class.
+            size += f", within the {self._shipped.way.patch} rule"
+        key = Key(self._stack, self._seam.name, shape, size)
+        result = store.current().get(key)
+        if (result and trial.is_final(result)) or not (changes := self._changes()):
+            return key, result
+        key = key._replace(size=f"{size}, with {changes}"[:1000])
+        changed = store.current().get(key)
+        return key, changed or result
+
+    def _changes(self) -> str:
+        chosen = settings.current
+        changes = []
+        for member in self._everyone:
+            name = member.patch.name
+            if member.patch.repair:
+                continue
+            if name in chosen.disabled or name in chosen.bad_tiles or member.tally.failure:
+                changes.append(f"no {name}")
+            else:
+                changes += [f"{name}.{k}={v}" for k, v in sorted(member.user_values.items())]
+        return " ".join(changes)
+
+    def _choice(self, result: Result) -> Choice | None:
+        if result.choice == STOCK:
+            return None
+        member = next((m for m in self._members if m.patch.name == _patch_of(result)), None)
+        if member and result.choice and result.choice not in result.dropped:
+            return self._revive(member, result.choice)
+        # The winner is switched off, or there is none yet: the rule holds unless it lost.
+        shipped = self._shipped
+        if shipped is None:
+            return None
+        timing = next((t for t in result.timings if t.way == shipped.way), None)
+        if timing is None:
+            return shipped
+        slower = (timing.ms or 0) > (result.ms(STOCK) or float("inf"))
+        suspect = timing.outcome in results.DROPPED or timing.outcome == results.RUNNING
+        return None if slower or suspect else shipped
+
+    def _revive(self, member: Member, way: Way) -> Choice | None:
+        """Stored values are data: hold them to the patch's own limits."""
+        values = dict(way.parameters)
+        cause = member.patch.invalid(values)
+        if not cause and not any(
+            values.keys() == known.keys() for known in member.site.candidates(self._facts)
+        ):
+            cause = "its parameters do not belong to this site"
+        if cause:
+            log.warn_once("stored", "ignoring a stored result for %s: %s", self._seam.name, cause)
+            return None
+        return member.choose(self._facts, values)
+
+
+def _patch_of(result: Result) -> str | None:
+    return result.choice.patch if result.choice else None
+
+
+class _Pending:
+    """The plan for a class that waits for its trial."""
+
+    def __init__(
+        self,
+        contest: trial.Trial,
+        meanwhile: Runner | None,
+        plan_for: Callable[[Result], Runner | None],
+        replan: Callable[[], None],
+    ) -> None:
+        self._trial, self._plan_for, self._replan = contest, plan_for, replan
+        self._meanwhile = meanwhile or run_stock
+        self._postponements = 0
+        self._not_before = 0.0
+
+    def run(self, call: Call) -> Any:
+        # A class that is postponed for ever must not pay for the checks on every call.
+        if self._postponements >= _EAGER_RETRIES and conditions.clock() < self._not_before:
+            return self._meanwhile(call)
+        return self._try(call)(call)
+
+    def _try(self, call: Call) -> Runner:
+        key = self._trial.key
+        try:
+            cause = conditions.bad_moment()
+            if cause is None:
+                runner = self._plan_for(self._trial.settle(call)) or run_stock
+                self._replan()
+                return runner
+        except trial.Postponed as postponed:
+            cause = str(postponed)
+            self._postponements += 1
+            self._not_before = conditions.clock() + _RETRY_SECONDS
+        except Exception as error:
+            cause = log.summary(error)
+            if not devices.is_out_of_memory(error):
+                log.warn_once("trial", "a trial at %s broke off (%s)", key.site, cause)
+            _given_up.add(key)
+            self._replan()
+        log.debug_once((key.site, cause), "no trial at %s: %s", key.site, cause)
+        return self._meanwhile
+
+
+def forget() -> None:
+    _given_up.clear()

@@ -1,0 +1,122 @@
+"""Who decides a call. One router serves every patch at a seam."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from rocm_boost import log
+from rocm_boost.patching.choices import Choice, Member
+from rocm_boost.patching.measured import Measured
+from rocm_boost.patching.plans import Plan
+from rocm_boost.patching.records import Facts, Seam
+from rocm_boost.tuning.trial import Runner
+
+T = TypeVar("T")
+
+UNDECIDED: Any = object()
+REPAIR, SPEED_UP = "repair", "speed-up"
+_MAX_PLANS = 4096  # A server sees endless lengths.
+
+routers: dict[str, Router] = {}
+"""By seam name, for compiled code, which can hold a name but not an object."""
+
+
+class Router:
+    """Decides once for each signature, so that a later call costs one dictionary look-up."""
+
+    def __init__(self, seam: Seam, members: Sequence[Member]) -> None:
+        self.seam = seam
+        self.members = sorted(members, key=lambda member: not member.patch.repair)
+        self.plans: dict[Hashable, Runner | None] = {}
+        """What to do with a call of each signature. None is the stock call."""
+        routers[seam.name] = self
+
+    def decide(
+        self, signature: Hashable, describe: Callable[[T], Facts], about: T
+    ) -> Runner | None:
+        """Make and keep the plan for a new signature. Never raises."""
+        plan = self._safely(lambda: self._plan(describe(about)))
+        if len(self.plans) >= _MAX_PLANS:
+            self.plans.clear()
+        self.plans[signature] = plan
+        return plan
+
+    def when_tracing(self, describe: Callable[[], Facts]) -> str | None:
+        """REPAIR or SPEED_UP if calls of this shape may be taken, whatever their size."""
+
+        def kind() -> str | None:
+            facts = describe()
+            repair, members = self._admit(facts)
+            if repair:
+                return REPAIR
+            chosen = self._first(members, Member.forced, facts)
+            chosen = chosen or self._first(members, Member.shipped, facts)
+            wanted = chosen or (members and Measured(self.seam, facts, members).has_any_win())
+            return SPEED_UP if wanted else None
+
+        return self._safely(kind)
+
+    def decline(self, cause: str) -> None:
+        """Log a cause that rules out every patch."""
+        for member in self.members:
+            member.decline(cause)
+
+    def _plan(self, facts: Facts) -> Runner | None:
+        repair, members = self._admit(facts)
+        measured = Measured(self.seam, facts, members, repair, self.members)
+        failed = functools.partial(self._failed, measured)
+        repair_plan = repair and Plan(repair, None, failed)
+
+        def plan_for(choice: Choice | None) -> Runner | None:
+            plan = Plan(choice, repair_plan, failed) if choice else repair_plan
+            return plan.run if plan else None
+
+        if forced := self._first(members, Member.forced, facts):
+            return plan_for(forced)
+        shipped = self._first(members, Member.shipped, facts)
+        return measured.plan(shipped, plan_for, self.plans.clear)
+
+    def _admit(self, facts: Facts) -> tuple[Choice | None, list[Member]]:
+        """The repair that the call needs, if any, and the speed-ups that are safe for it."""
+        admitted = [m for m in self.members if _ask(m, Member.admits, facts)]
+        repairs = [member for member in admitted if member.patch.repair]
+        repair = self._first(repairs, Member.forced, facts)
+        repair = repair or self._first(repairs, Member.shipped, facts)
+        speed_ups = [member for member in admitted if not member.patch.repair]
+        return repair, [member for member in speed_ups if member.patch.own_kernel or not repair]
+
+    @staticmethod
+    def _first(
+        members: list[Member], question: Callable[[Member, Facts], Choice | None], facts: Facts
+    ) -> Choice | None:
+        return next(filter(None, (_ask(member, question, facts) for member in members)), None)
+
+    def _failed(self, measured: Measured, choice: Choice) -> None:
+        self.plans.clear()
+        self._safely(lambda: measured.drop(choice))
+
+    def _safely(self, step: Callable[[], T]) -> T | None:
+        try:
+            return step()
+        except Exception as error:
+            cause = log.summary(error)
+            for member in self.members:
+                member.tally.failure = cause
+            repairs = any(member.patch.repair for member in self.members)
+            log.warn_once(
+                "routing",
+                "could not route a call at %s (%s). The stock call runs from here on%s",
+                *(self.seam.name, cause, ", without repairs" if repairs else ""),
+            )
+            return None
+
+
+def _ask(member: Member, question: Callable[[Member, Facts], T], facts: Facts) -> T | None:
+    """One patch's failure leaves the others on."""
+    try:
+        return question(member, facts)
+    except Exception as error:
+        member.fail(log.summary(error))
+        return None

@@ -1,0 +1,162 @@
+"""Each patch's state and the reason for it, as `status` reports them."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rocm_boost import installed, log, settings
+from rocm_boost.hardware import architectures
+from rocm_boost.hardware.devices import Device
+from rocm_boost.patching import ledger, variables
+from rocm_boost.patching.choices import Member
+from rocm_boost.patching.records import Patch, Seam, State, Variable, Verdict
+from rocm_boost.tuning import conditions, results, store
+from rocm_boost.tuning.results import STOCK, Result, Stack
+
+_ORDER = list(State)
+
+
+def describe(patch: Patch, gpus: Sequence[Device], idle: str | None = None) -> dict[str, Any]:
+    """`gpus` are the AMD or simulated devices. `idle` is why no patch can run here, if none can."""
+    sites = {
+        site.seam.name: _guarded(_site, Member(patch, site), gpus, idle) for site in patch.sites
+    }
+    if patch.variable:
+        sites["torch"] = _guarded(_variable, patch, patch.variable, gpus, idle)
+    if patch.name in settings.current.disabled:
+        sites = dict.fromkeys(sites, Verdict(State.DISABLED, "ROCM_BOOST_DISABLE names it"))
+    state, reason = _most_active(sites.values())
+    missing = [site.seam.host for site in patch.sites if not installed.folder(site.seam.host)]
+    if state is State.UNSUPPORTED and len(missing) == len(sites):
+        reason = f"needs {' or '.join(dict.fromkeys(missing))}, which is not installed"
+    return {
+        "name": patch.name,
+        "summary": patch.summary,
+        "state": state.value,
+        "reason": reason,
+        "calls": ledger.calls(patch.name),
+        "kill_switch": f"ROCM_BOOST_DISABLE={patch.name}",
+        "sites": [
+            {
+                "name": name,
+                "state": verdict.state.value,
+                "reason": verdict.reason,
+                "calls": ledger.tally(patch.name, name).calls,
+            }
+            for name, verdict in sites.items()
+        ],
+    }
+
+
+def measured(gpus: Sequence[Device]) -> list[Result]:
+    """The stored results that hold for these GPUs and the software installed now."""
+    return [
+        result
+        for key, result in store.current().all().items()
+        if any(key.stack == Stack.of(gpu, key.stack.host.partition(" ")[0]) for gpu in gpus)
+    ]
+
+
+def _guarded(function: Any, *args: Any) -> Verdict:
+    try:
+        verdict: Verdict = function(*args)
+    except Exception as error:  # The page for bug reports must survive the bug.
+        return Verdict(State.FAILED, log.summary(error))
+    return verdict
+
+
+def _most_active(verdicts: Iterable[Verdict]) -> Verdict:
+    # Between equals, what has been seen says more than what is predicted.
+    return min(verdicts, key=lambda v: (_ORDER.index(v.state), "predicted" in v.reason))
+
+
+def _variable(
+    patch: Patch, variable: Variable, gpus: Sequence[Device], idle: str | None
+) -> Verdict:
+    if patch.name in ledger.variables:
+        return ledger.variables[patch.name]
+    if not installed.folder("torch"):
+        return Verdict(State.UNSUPPORTED, "torch is not installed")
+    return Verdict(State.OFF, idle) if idle else variables.predict(variable, gpus)
+
+
+def _site(member: Member, gpus: Sequence[Device], idle: str | None) -> Verdict:
+    seam, tally = member.site.seam, member.tally
+    source = next(filter(None, map(installed.source, seam.modules)), "")
+    patched = ledger.seams.get(seam.name)
+    if problem := (patched if patched and patched.state is not State.ON else None):
+        return problem
+    if not patched and (problem := _missing(seam, source)):
+        return problem
+    if tally.failure:
+        return Verdict(State.FAILED, tally.failure)
+    if idle:
+        return Verdict(State.OFF, idle)
+    if member.patch.name in settings.current.bad_tiles:
+        return Verdict(State.OFF, "ROCM_BOOST_SET gives it an invalid tile")
+    if tally.upstream and not tally.calls:
+        return Verdict(State.UPSTREAM, tally.upstream)
+    verdicts = [_on_card(member, gpu, source) for gpu in gpus]
+    state, reason = _most_active(verdicts or [Verdict(State.OFF, "no AMD GPU")])
+    if tally.calls and state is not State.ON:
+        return Verdict(State.ON, "it has taken calls in this process")
+    if patched:
+        return Verdict(state, reason)
+    if any(name in sys.modules for name in seam.modules):
+        return Verdict(State.OFF, "imported unseen by the hook; call rocm_boost.activate()")
+    return Verdict(state, f"{reason} (predicted)")
+
+
+def _missing(seam: Seam, source: str) -> Verdict | None:
+    if not installed.folder(seam.host):
+        return Verdict(State.UNSUPPORTED, f"{seam.host} is not installed")
+    if re.search(seam.marker, source):
+        return None
+    release = f"{seam.host} {installed.version(seam.host)}"
+    return Verdict(State.UNSUPPORTED, f"{release} lacks the code that this patches (predicted)")
+
+
+def _on_card(member: Member, gpu: Device, source: str) -> Verdict:
+    patch, site, arch = member.patch, member.site, gpu.arch or gpu.name
+    if member.is_enabled:
+        verdict = Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
+    elif arch in site.gate:
+        rule = "known fault on" if patch.repair else "shipped rule for"
+        verdict = Verdict(State.ON, f"{rule} {arch}")
+    elif patch.repair:
+        verdict = Verdict(State.OFF, f"needed only on {architectures.describe(site.gate)}")
+    else:
+        verdict = Verdict(State.TRIAL, f"no shipped rule for {arch}")
+    verdict = site.predict(source, arch, verdict) or verdict
+    if patch.repair or member.is_enabled or verdict.state not in (State.ON, State.TRIAL):
+        return verdict
+    return _with_results(member, gpu, verdict)
+
+
+def _with_results(member: Member, gpu: Device, verdict: Verdict) -> Verdict:
+    name = member.patch.name
+    raced = [
+        result
+        for result in measured([gpu])
+        if result.key.site == member.site.seam.name
+        and result.choice is not None
+        and any(t.way.patch == name and t.outcome != results.SKIPPED for t in result.timings)
+    ]
+    won = [r for r in raced if r.choice and r.choice.patch == name and r.choice not in r.dropped]
+    classes = f"{len(raced)} shape class{'' if len(raced) == 1 else 'es'}"
+    if won:
+        gains = [a / b for r in won if (a := r.ms(STOCK)) and (b := r.ms(r.choice))]
+        best = f", up to {max(gains):.2f}x" if gains else ""
+        return Verdict(State.ON, f"measured here: chosen in {len(won)} of {classes}{best}")
+    if raced and (verdict.state is State.TRIAL or any("rule" in r.key.size for r in raced)):
+        return Verdict(State.OFF, f"measured here: not chosen in {classes} so far")
+    if verdict.state is State.ON:
+        return verdict
+    if conditions.are_on(gpu):
+        return Verdict(State.TRIAL, "measured at first use" + ("" if gpu.is_gpu else " on a GPU"))
+    if settings.TRIAL in settings.current.disabled:
+        return Verdict(State.OFF, f"{verdict.reason}, and trials are disabled")
+    return Verdict(State.OFF, f"{verdict.reason}; `rocm-boost tune` can measure it")
