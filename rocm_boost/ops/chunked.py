@@ -1,0 +1,28 @@
+"""torch's own attention, a few hundred queries at a time."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def chunked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    rows: int,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> Tensor:
+    """Unmasked SDPA on `[batch, heads, tokens, head_dim]`; each chunk sees every key."""
+    # One buffer: concatenating the chunks would hold the output twice.
+    output = torch.empty_like(query)
+    for part, target in zip(query.split(rows, 2), output.split(rows, 2), strict=True):
+        target.copy_(
+            functional.scaled_dot_product_attention(
+                part, key, value, scale=scale, enable_gqa=grouped
+            )
+        )
+    return output

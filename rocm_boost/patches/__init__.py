@@ -1,0 +1,30 @@
+"""The registry: one file for each patch."""
+
+from rocm_boost.patches import (
+    aotriton,
+    attention_kernel,
+    chunking,
+    gemm,
+    kv_layout,
+    miopen,
+    prefill_tile,
+    unified_tile,
+    vision_attention,
+    w4a16_tile,
+    wide_heads,
+)
+
+# Where several patches could take a call, the first one here does. Repairs always go first.
+PATCHES = (
+    vision_attention.PATCH,
+    wide_heads.PATCH,
+    attention_kernel.PATCH,
+    chunking.PATCH,
+    kv_layout.PATCH,
+    prefill_tile.PATCH,
+    unified_tile.PATCH,
+    w4a16_tile.PATCH,
+    gemm.PATCH,
+    miopen.PATCH,
+    aotriton.PATCH,
+)

@@ -1,0 +1,166 @@
+"""Our own Triton attention in place of the hosts' kernels and of SDPA."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rocm_boost import installed, settings
+from rocm_boost.hardware import devices
+from rocm_boost.ops.tiles import AttentionTile, attention_tiles
+from rocm_boost.patches._common import (
+    STAGES,
+    WARPS,
+    WAVES_PER_EU,
+    block,
+    no_triton,
+    not_half,
+    padded,
+    too_large,
+)
+from rocm_boost.patching.records import Example, Patch, Site, State, Values, Verdict
+from rocm_boost.routes import seams
+from rocm_boost.routes.facts import Attention, Prefill
+from rocm_boost.tuning.trial import Runner
+
+if TYPE_CHECKING:
+    from rocm_boost.routes.attention_call import AttentionCall
+    from rocm_boost.routes.launch import Launch
+
+_NAME = "attention-kernel"
+
+
+def _guard(call: Attention | Prefill) -> str | None:
+    if not 16 <= call.head_dim <= 256:
+        return "the head dim is not from 16 to 256"
+    return call.unusual or not_half(call.dtype) or no_triton(call.device)
+
+
+def _guard_sdpa(call: Attention) -> str | None:
+    if call.masked:
+        return "a mask"
+    if call.backend_is_chosen and _NAME not in settings.current.enabled:
+        return "the program has chosen SDPA's backend"
+    return _guard(call)
+
+
+def _candidates(call: Attention | Prefill) -> list[Values]:
+    ragged = isinstance(call, Prefill) and call.sequences > 1
+    target = devices.kernel_target(call.device.index)
+    tiles = attention_tiles(target, call.head_dim, causal=call.causal, ragged=ragged)
+    return [tile._asdict() for tile in tiles]
+
+
+def _tile(values: Values) -> AttentionTile:
+    return AttentionTile(**{name: int(value) for name, value in values.items()})
+
+
+def _fits(call: Attention | Prefill, values: Values) -> str | None:
+    if values in _candidates(call):  # The tests compile these for their cards.
+        return None
+    tile = _tile(values)
+    return too_large(call.device, max(tile.block_m, tile.block_n) * padded(call.head_dim))
+
+
+def _prepare_sdpa(facts: Attention, values: Values) -> Runner:
+    from rocm_boost.ops.attention import attention
+
+    tile = _tile(values)
+
+    def run(call: AttentionCall) -> Any:
+        query, key, value = call.query, call.key, call.value
+        return attention(query, key, value, causal=facts.causal, scale=call.scale, tile=tile)
+
+    return run
+
+
+def _prepare_packed(facts: Prefill, values: Values) -> Runner:
+    from rocm_boost.ops.attention import packed_attention
+
+    tile = _tile(values)
+
+    def run(launch: Launch) -> Any:
+        window: tuple[int | None, int | None] = (None, None)
+        if facts.windowed:  # The hosts write "no bound" as 0.
+            left, right = launch["SLIDING_WINDOW_Q"], launch["SLIDING_WINDOW_K"]
+            window = (left if left > 0 else None, right if right > 0 else None)
+        packed_attention(
+            launch["Q"],
+            launch["K"],
+            launch["V"],
+            launch["B_Start_Loc"],
+            launch["B_Seqlen"],
+            facts.longest,
+            out=launch["Out"],
+            causal=facts.causal,
+            scale=launch["sm_scale"] * facts.scale_factor,
+            window=window,
+            tile=tile,
+        )
+
+    return run
+
+
+def _guard_packed(call: Prefill) -> str | None:
+    return call.extra or _guard(call)
+
+
+def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
+    return None if installed.has_triton() else Verdict(State.OFF, "Triton is not installed")
+
+
+def _encoder(title: str, head_dim: int, **shape: Any) -> Example:
+    shape = {"lengths": [3520], "heads": 16, "head_dim": head_dim, **shape}
+    small = {"lengths": [130, 70][: len(shape["lengths"])], "heads": 2}
+    return Example(
+        f"vLLM encoder, {title}head dim {head_dim}", "vllm:encoder_prefill", shape, small
+    )
+
+
+def _sdpa(head_dim: int, tokens: int = 3520, heads: int = 16) -> Example:
+    return Example(
+        f"Diffusers, {tokens:,} tokens, head dim {head_dim}",
+        "diffusers:attention",
+        {"tokens": tokens, "heads": heads, "head_dim": head_dim},
+        small={"tokens": 130, "heads": 2},
+    )
+
+
+_RAGGED = [16 + 496 * (number * 37 % 64) // 63 for number in range(64)]
+"""64 lengths, spread evenly from 16 to 512 and shuffled."""
+
+PATCH = Patch(
+    _NAME,
+    "Runs attention on our own Triton kernel",
+    (
+        *(
+            Site(seam, _guard_packed, _candidates, _prepare_packed, fits=_fits, predict=_predict)
+            for seam in (seams.VLLM_ENCODER_PREFILL, seams.SGLANG_VISION_PREFILL)
+        ),
+        *(
+            Site(seam, _guard_sdpa, _candidates, _prepare_sdpa, fits=_fits, predict=_predict)
+            for seam in seams.NATIVE_ATTENTION
+        ),
+    ),
+    parameters=(
+        block("block_m", "queries in a tile"),
+        block("block_n", "keys in a tile"),
+        WARPS,
+        STAGES,
+        WAVES_PER_EU,
+    ),
+    examples=(
+        *(_encoder("", head_dim) for head_dim in (64, 72, 80, 128)),
+        *(_encoder("causal, ", head_dim, causal=True) for head_dim in (64, 128)),
+        *(_encoder("ragged, ", head_dim, lengths=_RAGGED) for head_dim in (64, 128)),
+        *(_sdpa(head_dim) for head_dim in (64, 72, 80, 128)),
+        _sdpa(128, tokens=9216, heads=32),
+        Example(
+            "SGLang vision, head dim 80",
+            "sglang:vision_prefill",
+            {"lengths": [3520], "heads": 16, "head_dim": 80},
+            small={"lengths": [130], "heads": 2},
+        ),
+    ),
+    own_kernel=True,
+    lean=True,
+)

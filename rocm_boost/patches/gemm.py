@@ -1,0 +1,142 @@
+"""Sends each of SGLang's linear layers to the best backend: torch, aiter, or our Triton GEMM."""
+
+from __future__ import annotations
+
+import csv
+import os
+from typing import TYPE_CHECKING, Any
+
+from rocm_boost import installed, settings
+from rocm_boost.hardware import devices
+from rocm_boost.ops.tiles import GemmTile, gemm_tiles
+from rocm_boost.patches._common import STAGES, WARPS, block, no_triton, not_half, too_large
+from rocm_boost.patching.records import Example, Moot, Patch, Site, State, Values, Verdict
+from rocm_boost.routes import seams
+from rocm_boost.routes.facts import Matmul
+from rocm_boost.settings import Parameter
+from rocm_boost.tuning.trial import Runner
+
+if TYPE_CHECKING:
+    from rocm_boost.routes.linear import LinearCall
+
+_NAME = "gemm"
+_GATE = frozenset({"gfx1250"})
+_AITER_MAX_ELEMENTS = 2**31  # Its kernels fault from there on.
+
+
+def _no_aiter() -> str | None:
+    if os.environ.get("SGLANG_USE_AITER", "").strip().lower() in ("0", "false", "no", "n", "off"):
+        return "SGLANG_USE_AITER is off"
+    return None if installed.has_aiter() else "aiter is not installed"
+
+
+def _not_for_aiter(call: Matmul) -> str | None:
+    if max(call.m * call.k, call.m * call.n, call.n * call.k) >= _AITER_MAX_ELEMENTS:
+        return "an operand is too large for aiter"
+    return _no_aiter()
+
+
+def _guard(call: Matmul) -> str | None:
+    return call.unusual or not_half(call.dtype)
+
+
+def _candidates(call: Matmul) -> list[Values]:
+    tiles = gemm_tiles(devices.kernel_target(call.device.index))
+    ours: list[Values] = [{"backend": "triton", **tile._asdict()} for tile in tiles]
+    asked_for_ours = settings.current.set_for(_NAME).get("backend") == "triton"
+    return ours if asked_for_ours or _not_for_aiter(call) else [{"backend": "aiter"}, *ours]
+
+
+def _tile(values: Values) -> GemmTile | None:
+    known = all(name in values for name in GemmTile._fields)
+    return GemmTile(*(int(values[name]) for name in GemmTile._fields)) if known else None
+
+
+def _fits(call: Matmul, values: Values) -> str | None:
+    if values["backend"] == "torch":
+        return Moot("gemm.backend is torch")
+    if values["backend"] == "aiter":
+        return _not_for_aiter(call)
+    tile = _tile(values)
+    if tile is None or tile in gemm_tiles(devices.kernel_target(call.device.index)):
+        return no_triton(call.device)
+    step = (tile.block_m + tile.block_n) * tile.block_k
+    return no_triton(call.device) or too_large(call.device, step * max(1, tile.stages - 1))
+
+
+def _prepare(facts: Matmul, values: Values) -> Runner:
+    if values["backend"] == "aiter":
+        # Not before the first call that it takes: importing it is slow, and may compile.
+        from aiter.tuned_gemm import tgemm
+
+        return lambda call: tgemm.mm(call.x, call.weight, call.bias)
+
+    from rocm_boost.ops.gemm import linear
+
+    tile = _tile(values)
+
+    def run(call: LinearCall) -> Any:
+        return linear(call.x, call.weight, call.bias, tile=tile)
+
+    return run
+
+
+def _aiter_has_rows(arch: str) -> bool:
+    root = installed.folder("aiter")
+    for table in root.glob("configs/**/*bf16_tuned_gemm*.csv") if root else ():
+        with table.open(encoding="utf-8", errors="replace", newline="") as file:
+            if any(row.get("gfx") == arch for row in csv.DictReader(file)):
+                return True
+    return False
+
+
+def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
+    if os.environ.get(seams.SGLANG_TGEMM_VARIABLE):
+        return Verdict(State.OFF, f"{seams.SGLANG_TGEMM_VARIABLE} is set, and that wins")
+    no_aiter = _no_aiter()
+    if no_aiter and not installed.has_triton():
+        return Verdict(State.OFF, f"{no_aiter}, and Triton is not installed")
+    if arch not in _GATE or _NAME in settings.current.enabled:
+        return None
+    if no_aiter:
+        return Verdict(State.TRIAL, no_aiter)
+    if not _aiter_has_rows(arch):
+        return Verdict(State.ON, f"{expected.reason}, but aiter has no tuned rows for it")
+    return None
+
+
+PATCH = Patch(
+    _NAME,
+    "Picks the backend of each linear layer",
+    (
+        Site(
+            seams.SGLANG_LINEAR,
+            _guard,
+            _candidates,
+            _prepare,
+            _GATE,
+            _not_for_aiter,
+            _fits,
+            _predict,
+        ),
+    ),
+    parameters=(
+        Parameter("backend", "the backend to use", choices=("aiter", "triton", "torch")),
+        block("block_m", "rows in a tile of our GEMM", 512),
+        block("block_n", "columns in a tile of our GEMM", 512),
+        block("block_k", "depth of a step of our GEMM"),
+        Parameter("group_m", "row tiles that share a column tile in the cache", 1, 64, tile=True),
+        WARPS,
+        STAGES,
+    ),
+    examples=tuple(
+        Example(
+            f"Wan 2.2, 32400 x {n} x {k}",
+            "sglang:linear",
+            {"m": 32400, "n": n, "k": k},
+            small={"m": 70, "n": n // 64, "k": k // 64},
+        )
+        for n, k in ((5120, 5120), (13824, 5120), (5120, 13824))
+    ),
+    own_kernel=True,
+)

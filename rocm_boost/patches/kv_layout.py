@@ -1,0 +1,55 @@
+"""Copy each head's tokens next to each other before long attention, which an APU's cache needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rocm_boost.hardware import devices
+from rocm_boost.patches._common import at_least, exactly, not_half
+from rocm_boost.patching.records import Example, Patch, Site
+from rocm_boost.routes import seams
+from rocm_boost.routes.facts import Attention
+
+if TYPE_CHECKING:
+    from rocm_boost.routes.attention_call import AttentionCall
+
+
+def _guard(call: Attention) -> str | None:
+    if call.compiled:
+        return "under torch.compile"
+    cause = call.unusual or not_half(call.dtype)
+    return cause or (None if call.strided else "each head is contiguous already")
+
+
+def _run(call: AttentionCall) -> Any:
+    try:
+        copies = [tensor.contiguous() for tensor in call.inputs()]
+        return call.sdpa(*copies)
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+    # The copies are ours, and the stock call may fit without them.
+    copies = []
+    return call.stock()
+
+
+PATCH = Patch(
+    "kv-layout",
+    "Makes each head contiguous before long attention",
+    tuple(
+        Site(seam, _guard, lambda _: [{}], lambda *_: _run, frozenset({"gfx1151"}))
+        for seam in seams.DIFFUSERS_ATTENTION
+    ),
+    parameters=(
+        at_least("min_tokens", "fewest queries and keys", 5120, lambda c: min(c.queries, c.keys)),
+        exactly("head_dim", "size of a head", 128),
+    ),
+    examples=(
+        Example(
+            "Wan 2.2, 18,600 tokens",
+            "diffusers:attention",
+            {"tokens": 18600, "heads": 40, "head_dim": 128},
+            small={"tokens": 300, "heads": 2},
+        ),
+    ),
+)

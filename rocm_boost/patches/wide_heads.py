@@ -1,0 +1,33 @@
+"""gfx11 has no fused attention above head dim 256, and VAEs use 384 or 512.
+
+Some builds return garbage there, and the others build the whole score matrix.
+"""
+
+from __future__ import annotations
+
+from rocm_boost.hardware import architectures
+from rocm_boost.patches._common import ROWS, repair_sites
+from rocm_boost.patching.records import Example, Patch
+from rocm_boost.routes import seams
+from rocm_boost.routes.facts import Attention
+
+
+def _guard(call: Attention) -> str | None:
+    return None if call.head_dim > 256 else "the head dim is at most 256"
+
+
+PATCH = Patch(
+    "wide-heads",
+    "Repairs VAE attention, whose heads are wider than 256",
+    repair_sites(seams.DIFFUSERS_ATTENTION, architectures.members("RDNA 3", "RDNA 3.5"), _guard),
+    parameters=(ROWS,),
+    examples=(
+        Example(
+            "VAE decode, 1024x1024",
+            "diffusers:vae_attention",
+            {"side": 128, "channels": 512},
+            small={"side": 24},
+        ),
+    ),
+    repair=True,
+)

@@ -1,0 +1,139 @@
+"""The seams of native attention. Every host's calls meet in one route.
+
+torch's own SDPA is never rebound: that makes `CausalBias` silently wrong and breaks
+`torch.jit.script`. The hosts' call sites are patched instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+from rocm_boost import installed
+from rocm_boost.patching.records import Moved
+from rocm_boost.patching.router import Router
+from rocm_boost.patching.swaps import Swaps, expect_parameters, find
+from rocm_boost.routes.attention_compiled import route_traced
+from rocm_boost.routes.attention_eager import eager_route
+
+_SDPA = "scaled_dot_product_attention"
+_SPELLINGS = ("F", "nn.functional", "torch.nn.functional")
+_BACKEND_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+_LATER_ARGUMENTS = ("enable_gqa", "return_lse", "_parallel_config")
+
+
+def at_native_backend(module: ModuleType, swaps: Swaps, router: Router) -> None:
+    """Diffusers' dispatcher. Its registry holds the function, so wrapping the name gets no call."""
+    backends = find(module, "_AttentionBackendRegistry._backends")
+    native = find(module, "AttentionBackendName.NATIVE")
+    if native not in backends:
+        raise Moved("Diffusers has no native attention backend")
+    expect_parameters(backends[native], _BACKEND_ARGUMENTS, _LATER_ARGUMENTS)
+    swaps.item(backends, native, functools.partial(_routed_backend, router))
+
+
+def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    seam, route = router.seam.name, eager_route(router, token_major=True)
+    is_compiling = torch.compiler.is_compiling
+
+    def arguments(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        return_lse: bool = False,
+        _parallel_config: object = None,
+    ) -> tuple[tuple[Any, ...], bool]:
+        """SDPA's arguments, and whether they say all that the backend would do."""
+        complete = not return_lse and _parallel_config is None
+        if attn_mask is not None and attn_mask.ndim == 2 and attn_mask.size(0) == query.size(0):
+            # Newer releases read this as one row for each batch entry, older ones for each query.
+            complete = complete and not 1 < query.size(0) == query.size(1)
+            attn_mask = attn_mask[:, None, None]
+        return (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), complete
+
+    @functools.wraps(stock)
+    def native_attention(*args: Any, **kwargs: Any) -> Tensor:
+        try:
+            sdpa_arguments, complete = arguments(*args, **kwargs)
+        except (TypeError, AttributeError):
+            output = None  # The host will say what is wrong with them.
+        else:
+            host_call = None if complete else functools.partial(stock, *args, **kwargs)
+            if is_compiling():
+                output = route_traced(seam, True, host_call, *sdpa_arguments)
+            else:
+                output = route(host_call, *sdpa_arguments)
+        return stock(*args, **kwargs) if output is None else output
+
+    return native_attention
+
+
+def at_direct_calls(module: ModuleType, swaps: Swaps, router: Router) -> None:
+    """A module that calls SDPA itself gets its own `F`, `nn` or `torch`, alike but for SDPA."""
+    source = installed.source(module.__name__) or ""
+    used = [name for name in _SPELLINGS if re.search(rf"(?<![\w.]){name}\.{_SDPA}\(", source)]
+    paths = [name.split(".") for name in used if name.partition(".")[0] in vars(module)]
+    if not paths:
+        raise Moved(f"{module.__name__} does not call SDPA through a global")
+    for name, *rest in paths:
+        find(module, ".".join((name, *rest, _SDPA)))
+        swaps.attribute(module, name, functools.partial(_forwarder, router, rest))
+
+
+def _forwarder(router: Router, path: list[str], real: Any) -> ModuleType:
+    """A module object, because `torch.compile` and `torch.jit.script` can see through one."""
+    stand_in = ModuleType(real.__name__, real.__doc__)
+    for name in ("__loader__", "__package__", "__spec__"):
+        delattr(stand_in, name)
+    # Looked up at each use, so that later changes to the real module show.
+    vars(stand_in)["__getattr__"] = functools.partial(getattr, real)
+    vars(stand_in)["__dir__"] = functools.partial(dir, real)
+    if path:
+        setattr(stand_in, path[0], _forwarder(router, path[1:], getattr(real, path[0])))
+    else:
+        setattr(stand_in, _SDPA, _routed_sdpa(router, real))
+    return stand_in
+
+
+def _routed_sdpa(router: Router, functional: Any) -> Callable[..., Tensor]:
+    seam, route = router.seam.name, eager_route(router, token_major=False)
+    is_compiling = torch.compiler.is_compiling
+
+    def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+        if is_compiling():
+            output = route_traced(seam, False, None, *args, **kwargs)
+        else:
+            output = route(None, *args, **kwargs)
+        if output is None:
+            output = functional.scaled_dot_product_attention(*args, **kwargs)
+        return output
+
+    vars(scaled_dot_product_attention)["__prepare_scriptable__"] = lambda: _scriptable_sdpa
+    return scaled_dot_product_attention
+
+
+def _scriptable_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Optional[Tensor] = None,  # noqa: UP045 - TorchScript reads these annotations.
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Optional[float] = None,  # noqa: UP045
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What `torch.jit.script` compiles in the route's place: the stock call."""
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )

@@ -1,0 +1,174 @@
+"""One intercepted call of SDPA."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rocm_boost.hardware import devices
+from rocm_boost.ops.unfused import unfused_attention
+from rocm_boost.routes import context
+from rocm_boost.routes.facts import Attention, dtype_name
+
+HOST_ONLY = "context parallelism, or another feature of the host's"
+_MATH_BYTES_PER_SCORE = 10  # Measured: the math kernel holds about 2.4 fp32 score matrices.
+_SLICE_ROWS = 1024
+
+
+@dataclass(slots=True)
+class AttentionCall:
+    """The arguments as SDPA takes them, `[batch, heads, tokens, head_dim]`, whatever the host's."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    dropout_p: float
+    causal: bool
+    scale: float | None
+    grouped: bool
+    circumstance: str | None
+    host_call: Callable[[], Tensor] | None = None
+    """Set where the host does more than call SDPA, so that only it can make the call."""
+
+    def stock(self) -> Tensor:
+        return self.host_call() if self.host_call else self.sdpa(*self.inputs())
+
+    def sdpa(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """This call on other tensors."""
+        return torch.nn.functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=self.mask,
+            dropout_p=self.dropout_p,
+            is_causal=self.causal,
+            scale=self.scale,
+            enable_gqa=self.grouped,
+        )
+
+    def unfused(self, rows: int | None) -> Tensor:
+        """This call's result, without the fused kernel."""
+        if self.circumstance in (context.WATCHED, HOST_ONLY):
+            # Perturbed Attention Guidance, for one, works by catching the SDPA call.
+            with sdpa_kernel(SDPBackend.MATH):
+                return self.stock()
+        return unfused_attention(
+            self.query,
+            self.key,
+            self.value,
+            self.mask,
+            self.dropout_p,
+            self.causal,
+            self.scale,
+            self.grouped,
+            rows=None if self.circumstance == context.TRACED else rows,
+        )
+
+    def cast(self) -> AttentionCall:
+        """Make the tensors what autocast would hand to SDPA."""
+        if self.circumstance not in (context.WATCHED, HOST_ONLY):
+            self.query, self.key, self.value = map(context.as_autocast_would, self.inputs())
+            self.mask = None if self.mask is None else context.as_autocast_would(self.mask)
+        return self
+
+    def describe(self, compiled: bool) -> Attention:
+        query, key = self.query, self.key
+        device = devices.get(query.get_device())
+        dtype = dtype_name(context.autocast_dtype(query) or query.dtype)
+        head_dim = context.last_size(query)
+        if unusual := self.circumstance or self._oddity():
+            return Attention(device, dtype, head_dim, unusual=unusual, compiled=compiled)
+        facts = Attention(
+            device,
+            dtype,
+            head_dim,
+            batch=query.size(0),
+            heads=query.size(1),
+            kv_heads=key.size(1),
+            queries=query.size(2),
+            keys=key.size(2),
+            masked=self.mask is not None,
+            causal=bool(self.causal),
+            strided=any(t.stride(2) != head_dim for t in self.inputs()),
+            backend_is_chosen=backend_is_chosen(),
+            compiled=compiled,
+        )
+        if facts.size and device.is_gpu:
+            return dataclasses.replace(facts, backend=self._backend())
+        return facts
+
+    def _oddity(self) -> str | None:
+        query, key, value = self.inputs()
+        if self.dropout_p:
+            return "dropout"
+        if query.is_meta or query.numel() == 0 or key.numel() == 0:
+            return "no data"
+        return None if is_regular(query, key, value, self.grouped) else "an unusual shape"
+
+    def _backend(self) -> str:
+        if _is_sdpa_replaced():
+            return "a replaced SDPA"
+        try:
+            choice = torch._fused_sdp_choice(
+                *self.inputs(),
+                self.mask,
+                0.0,
+                bool(self.causal),
+                scale=self.scale,
+                enable_gqa=bool(self.grouped),
+            )
+        except (RuntimeError, TypeError):  # The stock call will say why.
+            return "no backend"
+        return SDPBackend(choice).name.lower().removesuffix("_attention")
+
+    # What a trial needs.
+
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
+    def rehearsal(self) -> AttentionCall:
+        return self
+
+    def output(self, returned: Any) -> Any:
+        return returned
+
+    def race_bytes(self) -> int:
+        """Two outputs, and copies of the inputs."""
+        return self.query.element_size() * (3 * self.query.numel() + 2 * self.key.numel())
+
+    def slice_if_oversized(self, free_bytes: int) -> AttentionCall | None:
+        needed = math.prod(self.query.shape[:3]) * self.key.size(2) * _MATH_BYTES_PER_SCORE
+        if needed <= free_bytes or self.mask is not None or self._backend() != "math":
+            return None
+        # The first queries, because SDPA counts causal positions from there.
+        rows = min(_SLICE_ROWS, self.query.size(2) * free_bytes // (4 * needed))
+        return dataclasses.replace(self, query=self.query[:, :, : max(rows, 1)])
+
+
+def is_regular(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    """Four dimensions, nothing broadcast, and one head dim."""
+    if not query.ndim == key.ndim == 4 or key.shape != value.shape:
+        return False
+    if query.size(0) != key.size(0) or query.size(3) != key.size(3):
+        return False
+    return query.size(1) == key.size(1) or (grouped and query.size(1) % key.size(1) == 0)
+
+
+def backend_is_chosen() -> bool:
+    cuda = torch.backends.cuda
+    all_on = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
+    return not (all_on and cuda.math_sdp_enabled()) or _is_sdpa_replaced()
+
+
+def _is_sdpa_replaced() -> bool:
+    sdpa: object = torch.nn.functional.scaled_dot_product_attention
+    return not isinstance(sdpa, types.BuiltinFunctionType)

@@ -1,0 +1,103 @@
+"""The attention route in eager code. Every call passes here, so a declined one must cost little."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rocm_boost.patching.router import UNDECIDED, Router
+from rocm_boost.routes import context
+from rocm_boost.routes.attention_call import HOST_ONLY, AttentionCall
+
+
+def eager_route(
+    router: Router, *, token_major: bool, compiled: bool = False
+) -> Callable[..., Tensor | None]:
+    """The route takes SDPA's arguments, and returns None where the stock call should run.
+
+    With `token_major`, tensors come and go as `[batch, tokens, heads, head_dim]`.
+    """
+    plans, circumstance_of = router.plans, context.circumstance
+    is_any_autocast_on = context.is_any_autocast_on
+    flash, efficient = torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled
+    cudnn = torch._C._get_cudnn_sdp_enabled
+
+    def route(
+        host_call: Callable[[], Tensor] | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **unknown: object,
+    ) -> Tensor | None:
+        signature: tuple[Any, ...]
+        try:
+            circumstance = HOST_ONLY if host_call else circumstance_of(query, key, value, attn_mask)
+            autocast = is_any_autocast_on() and context.autocast_dtype(query)
+            if circumstance is None:
+                signature = (
+                    query.shape,
+                    key.shape,
+                    value.shape,
+                    query.dtype,
+                    query.get_device(),
+                    query.stride(),
+                    key.stride(),
+                    value.stride(),
+                    attn_mask is None,
+                    not dropout_p,
+                    is_causal,
+                    enable_gqa,
+                    autocast,
+                    flash(),
+                    efficient(),
+                    cudnn(),
+                    functional.scaled_dot_product_attention,
+                    compiled,
+                )
+            elif isinstance(query, Tensor):  # Only a repair can apply, and it asks less.
+                head_dim = context.last_size(query)
+                signature = (circumstance, head_dim, query.dtype, query.get_device(), autocast)
+            else:
+                return None
+            plan = plans.get(signature, UNDECIDED)
+            if plan is None or unknown:
+                return None
+            if token_major and not host_call:
+                query, key, value = (
+                    query.transpose(1, 2),
+                    key.transpose(1, 2),
+                    value.transpose(1, 2),
+                )
+            call = AttentionCall(
+                query,
+                key,
+                value,
+                attn_mask,
+                dropout_p,
+                is_causal,
+                scale,
+                enable_gqa,
+                circumstance,
+                host_call,
+            )
+        except (TypeError, AttributeError, IndexError, RuntimeError):
+            return None  # Not tensors that we know. The stock call copes, or says why not.
+        if autocast:
+            call.cast()
+        if plan is UNDECIDED:
+            plan = router.decide(signature, call.describe, compiled)
+            if plan is None:
+                return None
+        output: Tensor = plan(call)
+        return output.transpose(1, 2) if token_major and not host_call else output
+
+    return route

@@ -1,0 +1,87 @@
+"""What surrounds a call in torch: autograd, autocast, and whoever is watching or tracing."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+GRADIENTS = "gradients are on"
+WATCHED = "a torch mode or tensor subclass is watching"
+TRACED = "a tracer or functorch transform is running"
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# Bound once: these run on every call, declined ones too.
+_function_modes = torch._C._len_torch_function_stack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_grad_enabled = torch.is_grad_enabled
+is_any_autocast_on = torch._C._is_any_autocast_enabled
+
+
+def circumstance(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None) -> str | None:
+    """What keeps a call on these tensors from being plain eager inference, if anything does."""
+    if type(a) not in _PLAIN or type(b) not in _PLAIN:
+        return WATCHED
+    if type(c) not in _PLAIN or type(d) not in _PLAIN:
+        return WATCHED
+    if _dispatch_modes() or (_function_modes() and _has_foreign_mode()):
+        return WATCHED
+    if _is_jit_tracing() or _is_transformed():
+        return TRACED
+    if forward_ad._current_level >= 0 or (_is_grad_enabled() and _any_requires_grad(a, b, c, d)):
+        return GRADIENTS
+    return None
+
+
+def traced_circumstance(*tensors: Tensor | None) -> str | None:
+    """The same, in terms that `torch.compile` can follow."""
+    if torch.compiler.is_exporting():
+        return TRACED  # An exported program must run where this package is not installed.
+    if _has_foreign_mode() or any(type(t) not in _PLAIN for t in tensors if t is not None):
+        return WATCHED
+    if torch._C._are_functorch_transforms_active():
+        return TRACED
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors if t is not None):
+        return GRADIENTS
+    return None
+
+
+def _any_requires_grad(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None) -> bool:
+    if a.requires_grad or b.requires_grad:
+        return True
+    return (c is not None and c.requires_grad) or (d is not None and d.requires_grad)
+
+
+def _has_foreign_mode() -> bool:
+    """`torch.set_default_device` is a mode too, but one that changes no result."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not isinstance(mode, DeviceContext) for mode in modes)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give this argument, or None if it is off for its device."""
+    kind = tensor.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return None
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor.dtype
+    return torch.get_autocast_dtype(kind)
+
+
+def as_autocast_would(tensor: Tensor) -> Tensor:
+    return tensor.to(autocast_dtype(tensor) or tensor.dtype)
+
+
+def last_size(tensor: Tensor) -> int:
+    """The last dimension as a plain number, unseen by `torch.jit.trace`, which would warn."""
+    state = torch._C._get_tracing_state()
+    if state is None:
+        return int(tensor.size(-1))
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return int(tensor.size(-1))
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

@@ -1,0 +1,179 @@
+"""The one mechanism for changing a host's Triton launches.
+
+`kernel[grid](...)` bypasses function wrappers, and launchers are imported by name. So the
+module's kernel global is replaced by a proxy that sees each launch.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor
+
+from rocm_boost.patching.records import Facts, Moved
+from rocm_boost.patching.router import UNDECIDED, Router
+from rocm_boost.patching.swaps import Swaps, find
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What the route must know of one host kernel, by the names of its arguments."""
+
+    inputs: tuple[str, ...]
+    """Tensors with the launch's data, which a trial looks at."""
+    output: str
+    shaped: tuple[str, str, str]
+    """Tensors whose shapes, with `constants` and `hint`, tell one launch from another. The dtypes
+    of the first and the last count too."""
+    constants: tuple[str, ...]
+    describe: Callable[[Launch], Facts]
+    optional: tuple[str, ...] = ()
+    """More constants, which some releases lack."""
+    needs: tuple[str, ...] = ()
+    """Further arguments that patches read or change."""
+    hint: Callable[[], Hashable] = field(default=lambda: True)
+    """What else is known of the launch to come. None leaves it alone."""
+
+
+class Launch:
+    """One intercepted launch."""
+
+    __slots__ = ("args", "grid", "kernel", "kwargs", "positions", "spec")
+
+    def __init__(
+        self,
+        spec: Kernel,
+        kernel: Any,
+        positions: Mapping[str, int],
+        grid: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.spec, self.kernel, self.positions = spec, kernel, positions
+        self.grid, self.args, self.kwargs = grid, args, kwargs
+
+    def __getitem__(self, name: str) -> Any:
+        return self.kwargs[name] if name in self.kwargs else self.args[self.positions[name]]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        passed = name in self.kwargs or self.positions.get(name, len(self.args)) < len(self.args)
+        return self[name] if passed else default
+
+    def by_keyword(self) -> dict[str, Any]:
+        return dict(zip(self.positions, self.args, strict=False)) | self.kwargs
+
+    def stock(self) -> Any:
+        return _start(self.kernel, self.grid, self.args, self.kwargs)
+
+    def changed(self, changes: Mapping[str, Any], grid: Any = None) -> Any:
+        """Launch with other values for some `constants` or options, and perhaps another grid."""
+        return _start(self.kernel, grid or self.grid, self.args, {**self.kwargs, **changes})
+
+    def inputs(self) -> list[Tensor]:
+        return [self[name] for name in self.spec.inputs]
+
+    def rehearsal(self) -> Launch:
+        output = self[self.spec.output]
+        scratch = output.new_empty_strided(output.shape, output.stride()).zero_()
+        args, kwargs = list(self.args), dict(self.kwargs)
+        if self.spec.output in kwargs:
+            kwargs[self.spec.output] = scratch
+        else:
+            args[self.positions[self.spec.output]] = scratch
+        return Launch(self.spec, self.kernel, self.positions, self.grid, args, kwargs)
+
+    def output(self, returned: Any) -> Any:
+        return self[self.spec.output]
+
+    def race_bytes(self) -> int:
+        output: Tensor = self[self.spec.output]
+        return 2 * output.size(0) * output.stride(0) * output.element_size()
+
+    def slice_if_oversized(self, free_bytes: int) -> None:
+        return None
+
+
+def _start(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Triton's own `[grid]` only forwards to `run`. Skipping it pays for our frame.
+    if getattr(type(kernel).__getitem__, "__module__", None) == "triton.runtime.jit":
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+    return kernel[grid](*args, **kwargs)
+
+
+def intercept(module: ModuleType, name: str, spec: Kernel, swaps: Swaps, router: Router) -> None:
+    names = argument_names(module, name)
+    wanted = {*spec.inputs, spec.output, *spec.shaped, *spec.constants, *spec.needs}
+    if missing := sorted(wanted - set(names)):
+        raise Moved(f"{name} no longer takes {', '.join(missing)}")
+    swaps.attribute(module, name, functools.partial(_proxy, spec, names, router))
+
+
+def argument_names(module: ModuleType, name: str) -> list[str]:
+    kernel = find(module, name)
+    # An autotuner picks its own tiles, and without Triton a kernel is a plain function.
+    if not hasattr(kernel, "arg_names") or hasattr(kernel, "configs"):
+        raise Moved(f"{name} is not a plain Triton kernel")
+    return list(kernel.arg_names)
+
+
+def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
+    positions = {name: index for index, name in enumerate(names)}
+    constants = operator.itemgetter(*spec.constants, *(n for n in spec.optional if n in positions))
+    shaped_by_position = operator.itemgetter(*(positions[name] for name in spec.shaped))
+    shaped_by_keyword = operator.itemgetter(*spec.shaped)
+    plans, hint_of, is_compiling = router.plans, spec.hint, torch.compiler.is_compiling
+
+    def launch(grid: Any, hint: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            try:
+                values = constants(kwargs)
+                first, second, last = (
+                    shaped_by_position(args) if args else shaped_by_keyword(kwargs)
+                )
+            except LookupError:  # Passed in another way, or left to a default.
+                args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
+                values = constants(dict.fromkeys(names) | kwargs)
+                first, second, last = shaped_by_keyword(kwargs)
+            signature = (
+                first.shape,
+                second.shape,
+                last.shape,
+                first.dtype,
+                last.dtype,
+                first.get_device(),
+                values,
+                hint,
+                None if callable(grid) else grid,
+            )
+            plan = plans.get(signature, UNDECIDED)
+        except (TypeError, AttributeError, KeyError):
+            plan = None  # Not arguments that we know. Triton copes, or says why not.
+        if plan is not None:
+            call = Launch(spec, kernel, positions, grid, args, kwargs)
+            if plan is UNDECIDED:
+                plan = router.decide(signature, spec.describe, call)
+            if plan is not None:
+                return plan(call)
+        return _start(kernel, grid, args, kwargs)
+
+    class RoutedKernel(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
+        def __getitem__(self, grid: Any) -> Any:
+            hint = None if is_compiling() else hint_of()
+            return kernel[grid] if hint is None else functools.partial(launch, grid, hint)
+
+    return RoutedKernel(kernel)
+
+
+def options(warps: object, stages: object, waves_per_eu: object = 0) -> dict[str, Any]:
+    """Triton's launch options. Its CUDA backend refuses AMD's occupancy hint."""
+    chosen = {"num_warps": warps, "num_stages": stages}
+    if waves_per_eu and torch.version.cuda is None:
+        chosen["waves_per_eu"] = waves_per_eu
+    return chosen
