@@ -67,7 +67,7 @@ class Router:
         repair, members = self._admit(facts)
         measured = Measured(self.seam, facts, members, repair, self.members)
         failed = functools.partial(self._failed, measured)
-        repair_plan = repair and Plan(repair, None, failed)
+        repair_plan = Plan(repair, None, failed) if repair else None
 
         def plan_for(choice: Choice | None) -> Runner | None:
             plan = Plan(choice, repair_plan, failed) if choice else repair_plan

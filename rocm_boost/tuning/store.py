@@ -133,3 +133,8 @@ def current() -> Store:
     if home not in _stores:
         _stores.setdefault(home, Store(default_folder(home)))
     return _stores[home]
+
+
+def forget() -> None:
+    """Read the file anew at the next use, as a new process would."""
+    _stores.clear()
