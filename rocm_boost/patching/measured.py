@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from rocm_boost import log, settings
-from rocm_boost.hardware import devices
+from rocm_boost.patching import pending
 from rocm_boost.patching.choices import Choice, Member, interleave
 from rocm_boost.patching.plans import run_stock
 from rocm_boost.patching.records import Facts, Seam
 from rocm_boost.tuning import conditions, results, store, trial
 from rocm_boost.tuning.results import STOCK, Key, Result, Stack, Timing, Way
-from rocm_boost.tuning.trial import Call, Runner
-
-_EAGER_RETRIES = 64
-_RETRY_SECONDS = 2.0
-
-_given_up: set[Key] = set()
-"""Classes whose trial broke off in this process. A later process may try again."""
+from rocm_boost.tuning.trial import Runner
 
 
 class Measured:
@@ -64,7 +57,7 @@ class Measured:
         key, result = self._look_up()
         self._key = key
         meanwhile = plan_for(self._choice(result) if result else shipped)
-        if (result and trial.is_final(result)) or key in _given_up:
+        if (result and trial.is_final(result)) or pending.is_given_up(key):
             return meanwhile
         if facts.compiled or not conditions.are_on(facts.device):
             return meanwhile
@@ -84,7 +77,7 @@ class Measured:
             shipped.way if shipped else STOCK,
             frozenset(() if self._repair else lean),  # A repair is lean itself.
         )
-        return _Pending(contest, meanwhile, lambda r: plan_for(self._choice(r)), replan).run
+        return pending.Pending(contest, meanwhile, lambda r: plan_for(self._choice(r)), replan).run
 
     def drop(self, choice: Choice) -> None:
         """Keep a way that failed to run from ever being chosen again for this class."""
@@ -129,9 +122,10 @@ class Measured:
     def _choice(self, result: Result) -> Choice | None:
         if result.choice == STOCK:
             return None
-        member = next((m for m in self._members if m.patch.name == _patch_of(result)), None)
-        if member and result.choice and result.choice not in result.dropped:
-            return self._revive(member, result.choice)
+        if result.choice and result.choice not in result.dropped:
+            for member in self._members:
+                if member.patch.name == result.choice.patch:
+                    return self._revive(member, result.choice)
         # The winner is switched off, or there is none yet: the rule holds unless it lost.
         shipped = self._shipped
         if shipped is None:
@@ -155,54 +149,3 @@ class Measured:
             log.warn_once("stored", "ignoring a stored result for %s: %s", self._seam.name, cause)
             return None
         return member.choose(self._facts, values)
-
-
-def _patch_of(result: Result) -> str | None:
-    return result.choice.patch if result.choice else None
-
-
-class _Pending:
-    """The plan for a class that waits for its trial."""
-
-    def __init__(
-        self,
-        contest: trial.Trial,
-        meanwhile: Runner | None,
-        plan_for: Callable[[Result], Runner | None],
-        replan: Callable[[], None],
-    ) -> None:
-        self._trial, self._plan_for, self._replan = contest, plan_for, replan
-        self._meanwhile = meanwhile or run_stock
-        self._postponements = 0
-        self._not_before = 0.0
-
-    def run(self, call: Call) -> Any:
-        # A class that is postponed for ever must not pay for the checks on every call.
-        if self._postponements >= _EAGER_RETRIES and conditions.clock() < self._not_before:
-            return self._meanwhile(call)
-        return self._try(call)(call)
-
-    def _try(self, call: Call) -> Runner:
-        key = self._trial.key
-        try:
-            cause = conditions.bad_moment()
-            if cause is None:
-                runner = self._plan_for(self._trial.settle(call)) or run_stock
-                self._replan()
-                return runner
-        except trial.Postponed as postponed:
-            cause = str(postponed)
-            self._postponements += 1
-            self._not_before = conditions.clock() + _RETRY_SECONDS
-        except Exception as error:
-            cause = log.summary(error)
-            if not devices.is_out_of_memory(error):
-                log.warn_once("trial", "a trial at %s broke off (%s)", key.site, cause)
-            _given_up.add(key)
-            self._replan()
-        log.debug_once((key.site, cause), "no trial at %s: %s", key.site, cause)
-        return self._meanwhile
-
-
-def forget() -> None:
-    _given_up.clear()

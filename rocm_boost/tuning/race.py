@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from rocm_boost.tuning.results import Way
 
@@ -22,26 +22,34 @@ class Race:
         incumbent: Way,
         clock: Callable[[], float],
         synchronize: Callable[[], None],
+        announce: Callable[[Sequence[Way]], None],
     ) -> None:
+        """`announce` is told which ways are about to run, before they do."""
         self._runners, self._incumbent = runners, incumbent
-        self._clock, self._synchronize = clock, synchronize
+        self._clock, self._synchronize, self._announce = clock, synchronize, announce
         self._samples: dict[Way, list[float]] = {way: [] for way in runners}
+        self.running = incumbent
 
     def run(self, deadline: float) -> Way:
         """Interleave warm runners until the order is clear, and return the one to use."""
-        first = self._sample(self._incumbent, 1)
-        repeats = min(32, math.ceil(_SAMPLE_SECONDS / max(first, 1e-6)))
-        min_rounds = 2 if first >= _SLOW_SECONDS else 3
-        if first >= _SLOW_SECONDS:
-            self._samples[self._incumbent].append(first)
         field = list(self._runners)
+        self._announce([self._incumbent])
+        first = self._sample(self._incumbent, 1)
+        is_slow = first >= _SLOW_SECONDS
+        repeats = min(32, math.ceil(_SAMPLE_SECONDS / max(first, 1e-6)))
+        if is_slow:
+            self._samples[self._incumbent].append(first)
+        else:
+            self._announce(field)
         for rounds in range(1, MAX_ROUNDS + 1):
             for way in field:
                 if len(self._samples[way]) < rounds:
+                    if is_slow:  # A user may kill a long race, and then only one way is blamed.
+                        self._announce([way])
                     self._samples[way].append(self._sample(way, repeats))
             if self._clock() >= deadline:
                 break
-            if rounds >= min_rounds:
+            if rounds >= (2 if is_slow else 3):
                 field = [way for way in field if self._has_a_chance(way)]
                 if self._is_clear(field):
                     break
@@ -53,7 +61,7 @@ class Race:
         return statistics.median(self._samples[way])
 
     def _sample(self, way: Way, repeats: int) -> float:
-        runner = self._runners[way]
+        self.running, runner = way, self._runners[way]
         self._synchronize()
         start = self._clock()
         for _ in range(repeats):

@@ -69,6 +69,9 @@ class Stack:
     @classmethod
     def of(cls, device: Device, host: str) -> Stack:
         build = installed.torch_build() or installed.TorchBuild("none")
+        releases = f"{host} {installed.version(host)}"
+        if host == "sglang" and installed.has_aiter():  # It is one of the candidates there.
+            releases += f", aiter {installed.version('aiter')}"
         return cls(
             device.name,
             device.real_arch,
@@ -77,7 +80,7 @@ class Stack:
             build.platform,
             build.version,
             installed.version("triton"),
-            f"{host} {installed.version(host)}",
+            releases,
             KERNEL_VERSION,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from rocm_boost.tuning import results
 from rocm_boost.tuning.results import BadResults, Key, Result
 
 _LOCK_SECONDS = 10  # Writers hold the lock for milliseconds.
+_REPLACE_TRIES = 10
 
 
 class StoreError(Exception):
@@ -32,16 +34,39 @@ def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = No
     data = results.dumps(entries).encode()
     draft = draft or path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
+        # Renaming would succeed, as it needs permission on the folder alone.
+        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+            raise PermissionError("it is read-only")
         results.loads(data)  # Never write what we would refuse to read.
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        _replace(draft, path)
     except (OSError, ValueError) as error:
         if os.path.isfile(draft):
             draft.unlink()
         raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+
+
+def _replace(draft: Path, path: Path) -> None:
+    for _ in range(_REPLACE_TRIES):
+        try:
+            draft.replace(path)
+        except PermissionError:  # Windows refuses while a reader has the file open.
+            time.sleep(0.02)
+        else:
+            return
+    draft.replace(path)
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file is replaced."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _cause(error: Exception) -> str:
@@ -55,6 +80,7 @@ class Store:
         self.folder = folder
         self._saved: dict[Key, Result] | None = None
         self._unsaved: dict[Key, Result] = {}
+        self._stamp: tuple[int, ...] | None = None
 
     @property
     def path(self) -> Path:
@@ -95,7 +121,9 @@ class Store:
     def refresh(self) -> None:
         """Pick up what other processes have stored."""
         try:
-            self._saved = self.load()
+            stamp = _stamp(self.path) if self.folder else None
+            if self._saved is None or stamp is None or stamp != self._stamp:
+                self._stamp, self._saved = stamp, self.load()
         except Exception as error:
             self._saved = self._saved or {}
             _warn(error)
@@ -110,7 +138,7 @@ class Store:
 
 
 def _warn(error: Exception) -> None:
-    log.warn_once("store", "%s. Trial results will last only as long as this process", error)
+    log.warn_once("store", "%s. New trial results will last only as long as this process", error)
 
 
 def default_folder(home: str | None) -> Path | None:

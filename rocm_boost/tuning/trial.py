@@ -50,6 +50,10 @@ class Postponed(Exception):
     """No trial on this call, but a later one may do."""
 
 
+class OutOfTime(Postponed):
+    """No trial in this process, but a later one may do."""
+
+
 class Trial:
     def __init__(
         self,
@@ -67,119 +71,126 @@ class Trial:
         self.key, self._device, self._example = key, device, example
         self._ways, self._incumbent, self._lean = ways, incumbent, lean
         self._record = Result(key)
+        self._is_on_record = False
         self._start = 0.0
 
     def settle(self, call: Call) -> Result:
         """The answer for this class: another process's, or a new one. May raise Postponed."""
+        free = devices.free_memory(self._device.index)
+        # Checking a slice is quick and saves the program, so no budget or lock stops it.
+        part = call.slice_if_oversized(free) if self._lean else None
+        if part is None and not conditions.time_is_left():
+            raise OutOfTime("this process has spent its time for trials")
+        if part is None and call.race_bytes() + _COMPARISON_BYTES > free:
+            raise Postponed("the race would not fit in memory")
         with conditions.sole_use(self._device) as alone:
-            kept = store.current()
-            kept.refresh()
-            before = kept.get(self.key) or Result(self.key)
+            store.current().refresh()
+            before = store.current().get(self.key) or Result(self.key)
             if is_final(before):
                 return before
-            self._record = before = _abandoned(before) if alone else before
-            self._start = conditions.clock()
-            try:
-                self._record = self._measure(call, alone)
-            except BaseException:
-                # Nothing took the process down, so no attempt may stay on record.
-                if self._record is not before:
-                    kept.put(before.noting(*self._record.dropped.values()))
-                raise
-            finally:
-                seconds = conditions.clock() - self._start
-                conditions.spend(seconds)
-            result = dataclasses.replace(
-                self._record,
-                example=self._example,
-                tuned=settings.current.tuning,
-                seconds=round(seconds, 3),
-            )
-            kept.put(result)
-            _announce(result)
-            return result
+            if part is None and not alone:
+                raise Postponed("another trial is running on this GPU")
+            return self._run(part or call, _abandoned(before) if alone else before, part is None)
 
-    def _measure(self, call: Call, alone: bool) -> Result:
-        from rocm_boost.ops import compare
+    def _run(self, call: Call, before: Result, timed: bool) -> Result:
+        self._record, self._is_on_record, self._start = before, False, conditions.clock()
+        try:
+            winner = self._race(call) if timed else self._first_right(call)
+        except BaseException:
+            if self._is_on_record:  # The process lives, so no attempt may stay on record.
+                store.current().put(before.noting(*self._record.dropped.values()))
+            raise
+        finally:
+            seconds = conditions.clock() - self._start
+            conditions.spend(seconds)
+        result = dataclasses.replace(
+            self._record,
+            choice=winner,
+            example=self._example,
+            tuned=settings.current.tuning,
+            seconds=round(seconds, 3),
+        )
+        store.current().put(result)
+        _announce(result)
+        return result
 
-        free = devices.free_memory(self._device.index)
-        if self._lean and (part := call.slice_if_oversized(free)) is not None:
-            return self._check_untimed(part, alone)
-        if not alone:
-            raise Postponed("another trial is running on this GPU")
-        if not conditions.time_is_left():
-            raise Postponed("this process has spent its time for trials")
-        if call.race_bytes() + _COMPARISON_BYTES > free:
-            raise Postponed("the race would not fit in memory")
-        if not all(compare.is_informative(tensor) for tensor in call.inputs()):
-            raise Postponed("an input is all zeros or not finite")
-
-        runners = self._check(call, self._candidates(), stop_at_first=False)
+    def _race(self, call: Call) -> Way:
+        stock, reference = self._reference(call)
+        runners = {STOCK: stock}
+        deadline = self._start + conditions.seconds_per_trial()
+        for number, way in enumerate(self._candidates()):
+            if number and conditions.clock() >= deadline:
+                self._note(way, results.SKIPPED)
+            elif runner := self._check(way, call, reference):
+                runners[way] = runner
+        del reference
         if len(runners) == 1:
-            return dataclasses.replace(self._record.noting(_skip(STOCK)), choice=STOCK)
-        self._attempt(*(way for way in runners if way != STOCK))
+            return STOCK
+
         rehearsal = call.rehearsal()
         race = Race(
             {way: functools.partial(runner, rehearsal) for way, runner in runners.items()},
             self._incumbent if self._incumbent in runners else STOCK,
             conditions.clock,
             self._synchronize,
+            self._attempt,
         )
-        winner = race.run(self._start + conditions.seconds_per_trial())
-        timed = (Timing(way, results.TIMED, round(race.seconds(way) * 1e3, 4)) for way in runners)
-        return dataclasses.replace(self._record.noting(*timed), choice=winner)
+        try:
+            winner = race.run(deadline)
+        except Exception as error:
+            if race.running != STOCK and not devices.is_out_of_memory(error):
+                self._note(race.running, results.FAILED)
+            raise
+        for way in runners:
+            self._note(way, results.TIMED, round(race.seconds(way) * 1e3, 4))
+        return winner
 
-    def _check_untimed(self, part: Call, alone: bool) -> Result:
+    def _first_right(self, part: Call) -> Way:
         """The stock call would run out of memory, so any candidate that is right will do."""
-        candidates = [way for way in self._candidates() if way in self._lean]
-        runners = self._check(part, candidates, stop_at_first=True, on_record=alone)
-        winner = list(runners)[-1]
-        if winner == STOCK:
-            raise Postponed("the stock call does not fit in memory, and nothing can replace it")
-        record = self._record.noting(Timing(winner, results.UNTIMED), _skip(STOCK))
-        return dataclasses.replace(record, choice=winner)
+        _, reference = self._reference(part)
+        for way in self._candidates():
+            if way in self._lean and self._check(way, part, reference):
+                return way
+        raise Postponed("the stock call does not fit in memory, and nothing can replace it")
 
     def _candidates(self) -> list[Way]:
         ways = [way for way in self._ways if way != STOCK and way not in self._record.dropped]
         return ways if settings.current.tuning else ways[:MAX_CANDIDATES]
 
-    def _check(
-        self, call: Call, candidates: list[Way], *, stop_at_first: bool, on_record: bool = True
-    ) -> dict[Way, Runner]:
-        """Run each candidate once, and return the runners of STOCK and of those that agree."""
+    def _reference(self, call: Call) -> tuple[Runner, Tensor]:
         from rocm_boost.ops import compare
 
-        runners = {STOCK: self._ways[STOCK]()}
+        if not all(compare.is_informative(tensor) for tensor in call.inputs()):
+            raise Postponed("an input is all zeros or not finite")
         try:
-            reference = self._output(runners[STOCK], call)
+            stock = self._ways[STOCK]()
+            reference = self._output(stock, call)
         except Exception as error:
             if devices.is_out_of_memory(error):
                 raise
             # If the input is at fault, the real call will raise the host's own error.
             raise Postponed("the stock call raised an error") from None
-        # Without a choice between ways, even zeros are better served than by an error.
-        if not stop_at_first and not compare.is_informative(reference):
+        if not compare.is_informative(reference):
             raise Postponed("the stock output is all zeros or not finite")
-        for number, way in enumerate(candidates):
-            out_of_time = conditions.clock() - self._start >= conditions.seconds_per_trial()
-            if (len(runners) > 1) if stop_at_first else (number and out_of_time):
-                self._record = self._record.noting(_skip(way))
-                continue
-            if on_record:
-                self._attempt(way)
-            try:
-                runner = self._ways[way]()
-                right = compare.agrees(self._output(runner, call), reference)
-                outcome = results.SKIPPED if right else results.WRONG
-            except Exception as error:
-                if devices.is_out_of_memory(error):
-                    raise
-                log.info("trial: %s failed at %s: %s", way, self.key.site, log.summary(error))
-                outcome = results.FAILED
-            self._record = self._record.noting(Timing(way, outcome))
-            if outcome not in results.DROPPED:
-                runners[way] = runner
-        return runners
+        return stock, reference
+
+    def _check(self, way: Way, call: Call, reference: Tensor) -> Runner | None:
+        """Run a candidate once, and return its runner if its output agrees."""
+        from rocm_boost.ops import compare
+
+        self._attempt([way])
+        try:
+            runner = self._ways[way]()
+            right = compare.agrees(self._output(runner, call), reference)
+        except Exception as error:
+            if devices.is_out_of_memory(error):
+                raise
+            log.info("trial: %s failed at %s: %s", way, self.key.site, log.summary(error))
+            self._note(way, results.FAILED)
+            self._synchronize()  # If it has ruined the GPU's context, the others are not to blame.
+            return None
+        self._note(way, results.UNTIMED if right else results.WRONG)
+        return runner if right else None
 
     def _output(self, runner: Runner, call: Call) -> Tensor:
         rehearsal = call.rehearsal()
@@ -187,10 +198,14 @@ class Trial:
         self._synchronize()  # A fault must surface while its attempt is on record.
         return output
 
-    def _attempt(self, *ways: Way) -> None:
+    def _note(self, way: Way, outcome: str, ms: float | None = None) -> None:
+        self._record = self._record.noting(Timing(way, outcome, ms))
+
+    def _attempt(self, ways: Sequence[Way]) -> None:
         """Put ways on record before they run: any of them may take the process down."""
-        self._record = self._record.noting(*(Timing(way, results.RUNNING) for way in ways))
-        store.current().put(self._record)
+        self._is_on_record = True
+        attempts = (Timing(way, results.RUNNING) for way in ways if way != STOCK)
+        store.current().put(self._record.noting(*attempts))
 
     def _synchronize(self) -> None:
         devices.synchronize(self._device.index)
@@ -199,10 +214,6 @@ class Trial:
 def is_final(result: Result) -> bool:
     """Whether a class needs no trial. `tune` searches again where only a trial has."""
     return result.choice is not None and (result.tuned or not settings.current.tuning)
-
-
-def _skip(way: Way) -> Timing:
-    return Timing(way, results.SKIPPED)
 
 
 def _abandoned(result: Result) -> Result:

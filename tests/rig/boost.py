@@ -6,7 +6,7 @@ import os
 
 from rocm_boost import log, runtime
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching import ledger, measured
+from rocm_boost.patching import ledger, pending
 from rocm_boost.tuning import conditions, store
 
 BY_NAME = {patch.name: patch for patch in PATCHES}
@@ -39,7 +39,7 @@ def boosted(**variables):
     """Like a new process with these variables: `boosted(arch="gfx1151", enable="gemm")`."""
     environ = {f"ROCM_BOOST_{name.upper()}": value for name, value in variables.items() if value}
     environ.setdefault("ROCM_BOOST_HOME", os.environ["ROCM_BOOST_HOME"])
-    for module in (ledger, log, measured, store):
+    for module in (ledger, log, pending, store):
         module.forget()
     conditions.reset()
     boost, level = Boost(), log.logger.level

@@ -1,0 +1,251 @@
+"""When a trial may not run, and how it ends when something goes wrong."""
+
+import contextlib
+import json
+import os
+
+import pytest
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rocm_boost.hardware import devices
+from rocm_boost.routes.facts import Attention, Matmul, Prefill
+from rocm_boost.tuning import conditions
+from tests import rig
+from tests.rig.boost import boosted
+
+
+@pytest.mark.parametrize(
+    ("card", "tuning", "expected"),
+    [
+        *((card, "", True) for card in ("gfx1100", "gfx1150", "gfx1200", "gfx1250")),
+        *((card, "", False) for card in ("gfx942", "gfx1030", "gfx906:xnack-", "gfx1300")),
+        ("gfx942", "1", True),
+    ],
+)
+def test_trials_run_by_default_only_on_new_cards(track, card, tuning, expected):
+    track.machine.cards = [card]
+    with boosted(tuning=tuning):
+        track.call()
+        assert bool(track.stored()) == expected
+
+
+@contextlib.contextmanager
+def setting(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    yield
+    setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+MOMENTS = {
+    "capture": lambda machine: setting(machine, "capturing", True),
+    "deterministic": lambda _: deterministic(),
+    "profiling": lambda _: conditions.paused("a test"),
+    "cpu": lambda machine: setting(machine, "tensors_on", -1),
+    "memory": lambda machine: setting(machine, "free_bytes", 2**20),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_bad_moment_postpones_without_waiting_for_the_gpu(track, moment):
+    with boosted(arch="gfx1100"):
+        with MOMENTS[moment](track.machine):
+            track.assert_right(track.call())
+        assert set(track.ran) <= {"stock"}
+        assert (track.stored(), track.machine.synchronized) == ([], [])
+        track.call()
+        assert track.stored()
+
+
+def test_no_trial_with_gradients_under_compile_or_on_small_calls(track):
+    with boosted():
+        track.call([tensor.requires_grad_() for tensor in track.inputs()])
+        track.call(tokens=60)
+        torch.compiler.reset()
+        torch.compile(dispatch_attention_fn, backend="aot_eager", fullgraph=True)(*track.inputs())
+        assert (track.ran, track.stored()) == ([], [])
+
+
+def test_batch_invariant_mode_uses_no_measurement(track, monkeypatch):
+    track.seconds["kernel"] = 5e-3
+    with boosted():
+        track.call()
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with boosted():
+        track.call()
+        assert track.ran == []
+
+
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_warm_up_inputs_postpone(track, which, value):
+    inputs = track.inputs()
+    inputs[which][:, : 1 if value else None] = value
+    with boosted():
+        track.call(inputs)
+        assert (track.ran, track.stored()) == (["stock"], [])
+        track.call()
+        assert track.stored()
+
+
+def test_endless_postponement_stops_costing_anything(track):
+    track.seconds["stock"] = 1e-3
+    with boosted():
+        for tokens in range(530, 600):
+            track.call([tensor * 0 for tensor in track.inputs(tokens)])
+        track.call()
+        assert track.stored() == []
+        track.now += 3
+        track.call()
+        assert track.stored()
+
+
+@pytest.mark.parametrize(("limit", "started"), [("", 1), ("trial.seconds=100", 3)])
+def test_no_further_candidate_after_ten_seconds(track, limit, started):
+    track.seconds["kernel"] = 10.0
+    with boosted(set=limit):
+        track.call()
+        assert len(set(track.ran) - {"stock"}) == started
+        assert track.choice() == "stock"
+
+
+@pytest.mark.parametrize(("limit", "trials"), [("", 3), ("trial.total_seconds=1", 1)])
+def test_no_further_trial_after_a_minute(track, limit, trials):
+    track.seconds["kernel"] = 12.0
+    with boosted(set=limit):
+        for head_dim in (16, 24, 32, 40, 48):
+            track.call(head_dim=head_dim)
+        assert (len(track.stored()), track.ran) == (trials, ["stock"])
+
+
+def out_of_memory(_):
+    raise torch.cuda.OutOfMemoryError("HIP out of memory")
+
+
+def test_out_of_memory_ends_the_trial_and_not_the_program(track):
+    track.faults["chunking"] = out_of_memory
+    with boosted() as boost:
+        track.assert_right(track.call())
+        track.call()
+        assert (track.ran, track.choice(), boost.warnings) == ([], None, [])
+    track.faults, track.seconds["chunking"] = {}, 5e-3
+    with boosted():
+        track.call()
+        assert track.choice() == "chunking"
+
+
+def test_an_interrupt_blames_no_candidate(track):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    track.faults["chunking"] = interrupt
+    with boosted():
+        with pytest.raises(KeyboardInterrupt):
+            track.call()
+        assert track.outcomes() == {}
+
+
+def test_the_hosts_own_error_passes_through_a_trial(track):
+    query, key, value = track.inputs()
+    with boosted() as boost, pytest.raises(RuntimeError, match="same dtype") as raised:
+        track.call([query, key.half(), value])
+    assert (raised.value.__context__, boost.warnings) == (None, [])
+
+
+def test_where_the_score_matrix_cannot_fit_a_checked_candidate_runs_untimed(track):
+    def fits_in_memory(output):
+        return output if output.size(2) < 300 else out_of_memory(output)
+
+    track.machine.free_bytes, track.faults["stock"] = 2**22, fits_in_memory
+    with boosted(), sdpa_kernel(SDPBackend.MATH):
+        track.assert_right(track.call())
+        assert (track.choice(), track.outcomes()) == ("chunking", {"chunking": "untimed"})
+
+
+CHILD = """
+    import json, os, sys
+    import pytest
+    from tests.rig.boost import boosted
+    from tests.tuning.track import Track
+
+    with Track(pytest.MonkeyPatch()).running() as track, boosted():
+        track.seconds["kernel"] = 1e-3
+        track.faults["kernel"] = lambda _: os.kill(os.getpid(), 9)
+        track.call()
+"""
+
+
+def test_a_candidate_that_takes_the_process_down_is_skipped_at_the_next_start(track, boost_home):
+    died = rig.run(CHILD, env={"ROCM_BOOST_HOME": boost_home}, check=False)
+    assert died.returncode == -9, died.stderr
+    (left,) = json.loads((boost_home / "results.json").read_text())["results"]
+    (attempt,) = left["timings"]
+    with boosted():
+        track.assert_right(track.call())
+        (result,) = track.stored()
+    crashed = [t.way for t in result.timings if t.outcome == "crashed"]
+    assert [(w.patch, dict(w.parameters)) for w in crashed] == [
+        ("attention-kernel", attempt["parameters"])
+    ]
+    assert result.choice is not None
+
+
+@contextlib.contextmanager
+def another_process_timing():
+    """A forked child holds the card's lock. It would block us for ever if we waited."""
+    (ready_in, ready_out), (done_in, done_out) = os.pipe(), os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            with conditions.sole_use(devices.get(0)) as alone:
+                os.write(ready_out, bytes([alone]))
+                os.read(done_in, 1)
+        finally:
+            os._exit(0)
+    try:
+        assert os.read(ready_in, 1) == b"\1"
+        yield
+    finally:
+        os.write(done_out, b"x")
+        os.waitpid(child, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_processes_on_one_gpu_neither_time_at_once_nor_wait(track):
+    with boosted():
+        with another_process_timing():
+            track.call()
+            assert (track.ran, track.stored()) == (["stock"], [])
+        track.call()
+        assert track.stored()
+
+
+def test_every_length_of_a_server_makes_about_a_dozen_classes():
+    card, lengths = devices.Device(0, "card"), range(1, 32769, 7)
+    prefills = {
+        Prefill(card, "bfloat16", 32, 8, 128, length * count, count, length, True, False).size
+        for length in lengths
+        for count in (1, 2, 64)
+    }
+    attentions = {
+        Attention(card, "bfloat16", 128, batch, 32, 8, length, length).size
+        for length in lengths
+        for batch in (1, 2, 64)
+    }
+    layers = ((19456, 2560), (2560, 9728), (6144, 2560), (2560, 4096))
+    matmuls = {
+        (call.shape, call.size)
+        for call in (Matmul(card, "bfloat16", m, n, k) for m in lengths for n, k in layers)
+        if call.size
+    }
+    assert [len(prefills - {None}), len(attentions - {None}), len(matmuls)] == [10, 10, 12]
