@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import ast
+import contextlib
+import csv
 import functools
 import importlib.util
+import os
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SUPPORTED = {
     "diffusers": ("0.35.0", "0.43.0"),
@@ -40,11 +43,20 @@ class TorchBuild:
         return f"CUDA {self.cuda}" if self.cuda else "CPU"
 
 
+def imported(module: str, attribute: str) -> Any:
+    """An attribute of a module that has been imported, or None. A lazy module stays unloaded."""
+    try:
+        return object.__getattribute__(sys.modules[module], attribute)
+    except (KeyError, AttributeError):
+        return None
+
+
 def folder(package: str) -> Path | None:
     """The folder of a top-level package, or None if it is not installed."""
     try:
-        spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):
+        loaded = package in sys.modules
+        spec = imported(package, "__spec__") if loaded else importlib.util.find_spec(package)
+    except Exception:  # Any other package's finder has a say here.
         return None
     # A namespace package is just a folder of that name, such as a clone in the current one.
     if spec is None or not spec.origin or not spec.submodule_search_locations:
@@ -58,7 +70,7 @@ def module_file(module: str) -> Path | None:
     if root is None:
         return None
     path = root.joinpath(*rest)
-    return next((p for p in (path / "__init__.py", path.with_suffix(".py")) if p.is_file()), None)
+    return next(filter(os.path.isfile, (path / "__init__.py", path.with_suffix(".py"))), None)
 
 
 def source(module: str) -> str | None:
@@ -84,12 +96,12 @@ def version(package: str) -> str | None:
 
 
 def torch_build() -> TorchBuild | None:
-    loaded = getattr(sys.modules.get("torch"), "version", None)
+    loaded = imported("torch", "version")
     if loaded is not None:
         fields = vars(loaded)
     elif (text := source("torch.version")) is not None:
         found = _ASSIGNMENT.findall(text)
-        fields = {name: ast.literal_eval(value) for name, value in found}
+        fields = {name: None if value == "None" else value[1:-1] for name, value in found}
     else:
         return None
     platforms = (fields.get(name) for name in ("hip", "rocm", "cuda"))
@@ -106,6 +118,19 @@ def has_triton() -> bool:
 def has_aiter() -> bool:
     """Whether AMD's aiter is there. PyPI's `aiter` is another library with the same name."""
     return "aiter.tuned_gemm" in sys.modules or module_file("aiter.tuned_gemm") is not None
+
+
+def aiter_has_rows(arch: str) -> bool:
+    """Whether aiter's tables hold a tuned GEMM for this architecture."""
+    root = folder("aiter")
+    for table in root.glob("configs/**/*bf16_tuned_gemm*.csv") if root else ():
+        with (
+            contextlib.suppress(OSError, csv.Error),
+            table.open(encoding="utf-8-sig", errors="replace", newline="") as file,
+        ):
+            if any(row.get("gfx") == arch for row in csv.DictReader(file)):
+                return True
+    return False
 
 
 def aotriton_version() -> tuple[int, ...] | None:

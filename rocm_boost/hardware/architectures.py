@@ -38,6 +38,10 @@ def parse(name: object) -> str | None:
     return bare if _NAME.fullmatch(bare) else None
 
 
+def is_rdna(arch: str | None) -> bool:
+    return FAMILIES.get(arch or "", "").startswith("RDNA")
+
+
 def family(arch: str | None) -> str | None:
     return FAMILIES.get(arch or "")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rocm_boost import log
+from rocm_boost import installed, log
 from rocm_boost.hardware import architectures
 
 CPU = -1
@@ -50,11 +50,14 @@ def simulate(arch: str | None) -> None:
 
 
 def is_rocm() -> bool:
-    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+    return bool(getattr(installed.imported("torch", "version"), "hip", None))
 
 
 def is_started() -> bool:
-    return "torch" in sys.modules and bool(_torch().cuda.is_initialized())
+    try:
+        return bool(installed.imported("torch", "cuda").is_initialized())
+    except AttributeError:  # torch is not imported, or only half.
+        return False
 
 
 def get(index: int) -> Device:
@@ -79,7 +82,8 @@ def _query(index: int) -> Device:
         )
     except Exception as error:
         log.debug("torch cannot describe GPU %d: %r", index, error)
-        return Device(index, f"GPU {index}", simulated_arch=_simulated_arch, error=str(error))
+        cause = log.summary(error)
+        return Device(index, f"GPU {index}", simulated_arch=_simulated_arch, error=cause)
 
 
 def visible() -> list[Device]:
@@ -97,10 +101,12 @@ def when_started(callback: Callable[[list[Device]], None]) -> None:
         except Exception as error:
             log.warn_once("start", "could not look at the GPUs: %r", error)
 
-    if is_started():
+    cuda = _torch().cuda
+    # While torch runs its queue it holds the lock that `_lazy_call` would wait for.
+    if is_started() or hasattr(getattr(cuda, "_tls", None), "is_initializing"):
         guarded()
     else:
-        _torch().cuda._lazy_call(guarded)
+        cuda._lazy_call(guarded)
 
 
 def is_capturing() -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rocm_boost.hardware import devices
 from rocm_boost.ops.compare import agrees
 from rocm_boost.ops.unfused import unfused_attention
 
@@ -24,6 +26,16 @@ def is_right(device: str, dtype: torch.dtype, head_dim: int, *, causal: bool = F
     output = (output * 1).cpu()
     query, key, value = inputs.double()
     return agrees(output, unfused_attention(query, key, value, causal=causal).to(dtype))
+
+
+def answer_for_fused_attention(device: str) -> Iterator[bool | None]:
+    """For `hardware.child`. None means that other programs left too little memory to tell."""
+    try:
+        yield fused_attention_works(device)
+    except Exception as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        yield None
 
 
 def fused_attention_works(device: str) -> bool:

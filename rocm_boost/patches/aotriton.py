@@ -6,12 +6,11 @@ zeros, so the check cannot run inside the user's program.
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
+import contextlib
 from collections.abc import Sequence
 
 from rocm_boost import installed, log, settings
+from rocm_boost.hardware import child
 from rocm_boost.hardware.architectures import DISPLAY_ONLY
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.records import Patch, State, Variable, Verdict
@@ -22,15 +21,7 @@ _NAME = "aotriton"
 VARIABLE = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 _WAY = Way(_NAME)
 _SECONDS = 60
-_WRONG, _OUT_OF_MEMORY = 40, 41
-_CHECK = f"""
-import sys, torch
-from rocm_boost.ops.self_check import fused_attention_works
-try:
-    sys.exit(0 if fused_attention_works(sys.argv[1]) else {_WRONG})
-except torch.cuda.OutOfMemoryError:
-    sys.exit({_OUT_OF_MEMORY})
-"""
+_CHECK = "rocm_boost.ops.self_check:answer_for_fused_attention"
 
 _EXPERIMENTAL = {
     (0, 10): "1101 1150 1151 1200",
@@ -48,11 +39,16 @@ def is_experimental(arch: str | None, version: tuple[int, ...]) -> bool:
     return arch is not None and (listed is None or arch.removeprefix("gfx") in listed.split())
 
 
-def _harm(arch: str | None, version: tuple[int, ...]) -> str | None:
-    if arch == "gfx1100" and version == (0, 11, 0):
+def is_broken(arch: str | None, version: tuple[int, ...] | None) -> bool:
+    """Whether the variable is known to give NaN on this card, whatever the call."""
+    return arch == "gfx1100" and version == (0, 11, 0)
+
+
+def _harm(arch: str | None, version: tuple[int, ...] | None) -> str | None:
+    if is_broken(arch, version):
         return "AOTriton 0.11.0 gives NaN on gfx1100"
     if arch == "gfx1151":
-        return "on gfx1151 it exposes a NaN at head dim 72 that a check can miss"
+        return "on gfx1151 it exposes a NaN that a check can miss"
     return None
 
 
@@ -67,29 +63,33 @@ def _held_back(gpus: Sequence[Device]) -> list[Device]:
 
 
 def _predict(gpus: Sequence[Device]) -> Verdict:
-    version = installed.aotriton_version()
-    cards = _held_back(gpus)
-    for card in cards:
-        if harm := _harm(card.arch, version or ()):
-            return Verdict(State.OFF, harm)
-    if _NAME in settings.current.enabled:
-        return Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
-    if not gpus:
-        return Verdict(State.OFF, "no AMD GPU")
-    if version is None:
-        return Verdict(State.OFF, "this torch has no AOTriton")
+    version, cards = installed.aotriton_version(), _held_back(gpus)
+    is_enabled = _NAME in settings.current.enabled
+    if not is_enabled and (version is None or not gpus):
+        return Verdict(State.OFF, "this torch has no AOTriton" if gpus else "no AMD GPU")
+    # The variable reaches every card, so one that it would harm, or that is unknown, rules it out.
     if any(gpu.error for gpu in gpus):
         return Verdict(State.OFF, "torch cannot describe one of the GPUs")
-    if not cards:
-        return Verdict(State.OFF, "torch needs no opt-in for this GPU")
-    found = [store.current().get(_key(card)) for card in cards]
-    for card, result in zip(cards, found, strict=True):
-        if result and result.choice != _WAY:
+    for card in cards:
+        if harm := _harm(card.arch, version):
+            return Verdict(State.OFF, harm)
+    if is_enabled:
+        return Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
+    return _from_results(cards) if cards else Verdict(State.OFF, "this GPU needs no opt-in")
+
+
+def _from_results(cards: Sequence[Device]) -> Verdict:
+    unchecked = []
+    for card in cards:
+        result = store.current().get(_key(card))
+        if result is None or result.choice is None:
+            unchecked.append(card)
+        elif result.choice != _WAY:
             return Verdict(State.OFF, f"fused attention failed its check on {card.arch}")
-    if all(found):
+    if not unchecked:
         return Verdict(State.ON, "fused attention passed its check on this machine")
-    if all(card.is_gpu and conditions.are_on(card) for card in cards):
-        return Verdict(State.TRIAL, "a child process checks it when the GPU starts")
+    if all(card.is_gpu and conditions.are_on(card) for card in unchecked):
+        return Verdict(State.TRIAL, "checked once, when the GPU starts")
     return Verdict(State.OFF, "not checked on this machine, and no trial runs here")
 
 
@@ -98,46 +98,48 @@ def _measure(gpus: Sequence[Device]) -> None:
     for card in _held_back(gpus):
         with conditions.sole_use(card) as alone:
             kept.refresh()
-            if not alone or kept.get(_key(card)) or not conditions.time_is_left():
+            before = kept.get(_key(card)) or Result(_key(card))
+            if not alone or before.choice is not None:
                 continue
-            start = conditions.clock()
-            outcome = _check(card)
-            seconds = round(conditions.clock() - start, 3)
-            conditions.spend(seconds)
-            works = outcome == results.UNTIMED
-            (log.warning if seconds > 1 else log.info)(
-                "spent %.1f s, once, checking torch's experimental attention on %s: %s",
-                *(seconds, card.arch, "it works" if works else "leaving it off"),
-            )
-            if outcome != results.SKIPPED:
-                timings = (Timing(_WAY, outcome),)
-                kept.put(Result(_key(card), _WAY if works else STOCK, timings, seconds=seconds))
+            if any(timing.outcome == results.RUNNING for timing in before.timings):
+                # We hold the card's lock, so that check took its parent or the machine down.
+                kept.put(Result(before.key, STOCK, (Timing(_WAY, results.CRASHED),)))
+            elif conditions.time_is_left():
+                _check_on_record(card, before)
 
 
-def _check(card: Device) -> str:
-    # A frozen or embedded program's executable is not Python, and would start the program again.
-    if getattr(sys, "frozen", False) or "python" not in os.path.basename(sys.executable).lower():
-        return results.SKIPPED
-    environ = {
-        **os.environ,
-        VARIABLE: "1",
-        "ROCM_BOOST_DISABLE": "all",
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # The same torch as ours.
-    }
+def _check_on_record(card: Device, before: Result) -> None:
+    kept, start, outcome = store.current(), conditions.clock(), results.SKIPPED
+    kept.put(before.noting(Timing(_WAY, results.RUNNING)))
     try:
-        child = subprocess.run(
-            [sys.executable, "-c", _CHECK, f"cuda:{card.index}"],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=float(settings.current.set_for(_NAME).get("seconds", _SECONDS)),
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return results.FAILED
-    log.debug("the check on %s said: %r", card.arch, child.stderr[-500:])
-    outcomes = {0: results.UNTIMED, _WRONG: results.WRONG, _OUT_OF_MEMORY: results.SKIPPED}
-    return outcomes.get(child.returncode, results.FAILED)
+        outcome, finding = _check(card)
+    finally:  # Ctrl-C is no verdict on the card.
+        seconds = round(conditions.clock() - start, 3)
+        conditions.spend(seconds)
+        choice = {results.UNTIMED: _WAY, results.SKIPPED: None}.get(outcome, STOCK)
+        kept.put(Result(before.key, choice, (Timing(_WAY, outcome),), seconds=seconds))
+    (log.warning if seconds > 1 else log.info)(
+        "spent %.1f s%s checking torch's experimental attention on %s: %s",
+        *(seconds, ", once," if choice else "", card.arch, finding),
+    )
+
+
+def _check(card: Device) -> tuple[str, str]:
+    """The outcome to store, and the same in words."""
+    seconds = float(settings.current.set_for(_NAME).get("seconds", _SECONDS))
+    answers = child.answers(_CHECK, [f"cuda:{card.index}"], seconds, {VARIABLE: "1"})
+    try:
+        with contextlib.closing(answers):
+            works = next(answers)
+    except child.NoChild as error:
+        return results.SKIPPED, str(error)
+    except child.ChildFailed as error:
+        return results.FAILED, f"it {error}, so it stays off"
+    if works is None:
+        return results.SKIPPED, "the GPU's memory is full"
+    if works:
+        return results.UNTIMED, "it works"
+    return results.WRONG, "it is missing or wrong, so it stays off"
 
 
 PATCH = Patch(

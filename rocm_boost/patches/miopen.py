@@ -16,6 +16,8 @@ def _predict(gpus: Sequence[Device]) -> Verdict:
     # The variable reaches every card in the process, and costs speed on some.
     computing = [gpu for gpu in gpus if gpu.arch not in DISPLAY_ONLY] or gpus
     for gpu in computing:
+        if gpu.error and gpu.arch is None:
+            return Verdict(State.OFF, f"torch cannot describe {gpu.name}")
         if gpu.arch not in RDNA3_PLUS:
             return Verdict(State.OFF, f"{gpu.arch or gpu.name} is not RDNA 3+")
     if not computing:

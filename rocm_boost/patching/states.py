@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rocm_boost import installed, log, settings
@@ -17,6 +17,8 @@ from rocm_boost.tuning import conditions, results, store
 from rocm_boost.tuning.results import STOCK, Result, Stack
 
 _ORDER = list(State)
+PREDICTED = " (predicted)"
+DEACTIVATED = "rocm_boost.deactivate() was called"
 
 
 def describe(patch: Patch, gpus: Sequence[Device], idle: str | None = None) -> dict[str, Any]:
@@ -27,11 +29,12 @@ def describe(patch: Patch, gpus: Sequence[Device], idle: str | None = None) -> d
     if patch.variable:
         sites["torch"] = _guarded(_variable, patch, patch.variable, gpus, idle)
     if patch.name in settings.current.disabled:
-        sites = dict.fromkeys(sites, Verdict(State.DISABLED, "ROCM_BOOST_DISABLE names it"))
+        cause = DEACTIVATED if idle == DEACTIVATED else "ROCM_BOOST_DISABLE names it"
+        sites = dict.fromkeys(sites, Verdict(State.DISABLED, cause))
     state, reason = _most_active(sites.values())
     missing = [site.seam.host for site in patch.sites if not installed.folder(site.seam.host)]
     if state is State.UNSUPPORTED and len(missing) == len(sites):
-        reason = f"needs {' or '.join(dict.fromkeys(missing))}, which is not installed"
+        reason = f"needs {' or '.join(dict.fromkeys(missing))}"
     return {
         "name": patch.name,
         "summary": patch.summary,
@@ -53,34 +56,39 @@ def describe(patch: Patch, gpus: Sequence[Device], idle: str | None = None) -> d
 
 def measured(gpus: Sequence[Device]) -> list[Result]:
     """The stored results that hold for these GPUs and the software installed now."""
-    return [
-        result
-        for key, result in store.current().all().items()
-        if any(key.stack == Stack.of(gpu, key.stack.host.partition(" ")[0]) for gpu in gpus)
-    ]
+    stored = store.current().all().values()
+    hosts = {_host(result) for result in stored} & {"torch", *installed.SUPPORTED}
+    stacks = {Stack.of(gpu, host) for gpu in gpus for host in hosts}
+    return [result for result in stored if result.key.stack in stacks]
 
 
-def _guarded(function: Any, *args: Any) -> Verdict:
+def _host(result: Result) -> str:
+    return result.key.stack.host.partition(" ")[0]
+
+
+def _guarded(function: Callable[..., Verdict], *args: Any) -> Verdict:
     try:
-        verdict: Verdict = function(*args)
+        return function(*args)
     except Exception as error:  # The page for bug reports must survive the bug.
         return Verdict(State.FAILED, log.summary(error))
-    return verdict
 
 
 def _most_active(verdicts: Iterable[Verdict]) -> Verdict:
     # Between equals, what has been seen says more than what is predicted.
-    return min(verdicts, key=lambda v: (_ORDER.index(v.state), "predicted" in v.reason))
+    return min(verdicts, key=lambda v: (_ORDER.index(v.state), v.reason.endswith(PREDICTED)))
 
 
 def _variable(
     patch: Patch, variable: Variable, gpus: Sequence[Device], idle: str | None
 ) -> Verdict:
-    if patch.name in ledger.variables:
-        return ledger.variables[patch.name]
+    if verdict := variables.decided(patch):
+        return verdict
     if not installed.folder("torch"):
         return Verdict(State.UNSUPPORTED, "torch is not installed")
-    return Verdict(State.OFF, idle) if idle else variables.predict(variable, gpus)
+    if idle:
+        return Verdict(State.OFF, idle)
+    state, reason = variables.predict(variable, gpus)
+    return Verdict(state, reason + PREDICTED)
 
 
 def _site(member: Member, gpus: Sequence[Device], idle: str | None) -> Verdict:
@@ -99,7 +107,8 @@ def _site(member: Member, gpus: Sequence[Device], idle: str | None) -> Verdict:
         return Verdict(State.OFF, "ROCM_BOOST_SET gives it an invalid tile")
     if tally.upstream and not tally.calls:
         return Verdict(State.UPSTREAM, tally.upstream)
-    verdicts = [_on_card(member, gpu, source) for gpu in gpus]
+    models = {(gpu.name, gpu.arch): gpu for gpu in gpus}.values()
+    verdicts = [_on_card(member, gpu, source) for gpu in models]
     state, reason = _most_active(verdicts or [Verdict(State.OFF, "no AMD GPU")])
     if tally.calls and state is not State.ON:
         return Verdict(State.ON, "it has taken calls in this process")
@@ -107,7 +116,7 @@ def _site(member: Member, gpus: Sequence[Device], idle: str | None) -> Verdict:
         return Verdict(state, reason)
     if any(name in sys.modules for name in seam.modules):
         return Verdict(State.OFF, "imported unseen by the hook; call rocm_boost.activate()")
-    return Verdict(state, f"{reason} (predicted)")
+    return Verdict(state, reason + PREDICTED)
 
 
 def _missing(seam: Seam, source: str) -> Verdict | None:
@@ -116,7 +125,7 @@ def _missing(seam: Seam, source: str) -> Verdict | None:
     if re.search(seam.marker, source):
         return None
     release = f"{seam.host} {installed.version(seam.host)}"
-    return Verdict(State.UNSUPPORTED, f"{release} lacks the code that this patches (predicted)")
+    return Verdict(State.UNSUPPORTED, f"{release} lacks the code that this patches{PREDICTED}")
 
 
 def _on_card(member: Member, gpu: Device, source: str) -> Verdict:
@@ -155,8 +164,10 @@ def _with_results(member: Member, gpu: Device, verdict: Verdict) -> Verdict:
         return Verdict(State.OFF, f"measured here: not chosen in {classes} so far")
     if verdict.state is State.ON:
         return verdict
+    if gpu.arch is None:
+        return Verdict(State.OFF, f"the architecture of {gpu.name} is not known")
     if conditions.are_on(gpu):
         return Verdict(State.TRIAL, "measured at first use" + ("" if gpu.is_gpu else " on a GPU"))
     if settings.TRIAL in settings.current.disabled:
         return Verdict(State.OFF, f"{verdict.reason}, and trials are disabled")
-    return Verdict(State.OFF, f"{verdict.reason}; `rocm-boost tune` can measure it")
+    return Verdict(State.OFF, f"{verdict.reason}; try `rocm-boost tune`")

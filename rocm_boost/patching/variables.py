@@ -12,41 +12,65 @@ from rocm_boost.hardware.devices import Device
 from rocm_boost.patching import ledger
 from rocm_boost.patching.records import Patch, State, Variable, Verdict
 
-_set_by_us: set[str] = set()
-_waiting: set[str] = set()
+_replaced: dict[str, str | None] = {}
+"""The variables that we have set, each with what it was before: unset or empty."""
+
+
+def _is_ours(variable: Variable) -> bool:
+    return variable.name in _replaced and os.environ.get(variable.name) == variable.value
+
+
+def _users_choice(variable: Variable) -> Verdict | None:
+    # Empty counts as unset: it is what `NAME=` leaves, and no library accepts it.
+    if (value := os.environ.get(variable.name)) and not _is_ours(variable):
+        return Verdict(State.OFF, f"{variable.name}={value} is already set, and that wins")
+    return None
 
 
 def predict(variable: Variable, gpus: Sequence[Device]) -> Verdict:
-    # Empty counts as unset: it is what `NAME=` leaves, and no library accepts it.
-    if (value := os.environ.get(variable.name)) and variable.name not in _set_by_us:
-        return Verdict(State.OFF, f"{variable.name}={value} is already set, and that wins")
-    return variable.predict(gpus)
+    return _users_choice(variable) or variable.predict(gpus)
+
+
+def decided(patch: Patch) -> Verdict | None:
+    """What this process decided, if it has. The program may have changed the variable since."""
+    verdict, variable = ledger.variables.get(patch.name), patch.variable
+    if verdict and variable and verdict.state is State.ON and not _is_ours(variable):
+        return _users_choice(variable) or Verdict(State.OFF, f"the program unset {variable.name}")
+    return verdict
 
 
 def apply(patch: Patch) -> None:
     """Decide now if the hardware does not matter, and otherwise when torch starts the GPU."""
-    chosen = settings.current
-    if patch.variable is None or patch.name in ledger.variables:
+    chosen, variable = settings.current, patch.variable
+    if variable is None or patch.name in ledger.variables:
         return
-    if chosen.arch or (patch.name in chosen.enabled and patch.variable.measure is None):
-        _decide(patch, patch.variable, [devices.get(devices.CPU)])
-    elif patch.name not in _waiting:
-        _waiting.add(patch.name)
-        devices.when_started(functools.partial(_decide, patch, patch.variable))
+    is_enabled = patch.name in chosen.enabled
+    if variable.measure is None:
+        needs_gpus = not (chosen.arch or is_enabled)
+    elif chosen.arch:  # A misdetected card still gets its trial.
+        needs_gpus = devices.is_rocm() and not is_enabled
+    else:  # Even when enabled, it must not reach a card that it harms.
+        needs_gpus = True
+    if needs_gpus:
+        devices.when_started(functools.partial(_decide, patch, variable))
+    else:
+        _decide(patch, variable, [devices.get(devices.CPU)])
 
 
 def _decide(patch: Patch, variable: Variable, gpus: Sequence[Device]) -> None:
-    _waiting.discard(patch.name)
-    if patch.name in settings.current.disabled:
+    # torch's queue keeps a call from each `apply`, and cannot take one back.
+    if patch.name in settings.current.disabled or patch.name in ledger.variables:
         return
     try:
         verdict = predict(variable, gpus)
         if verdict.state is State.TRIAL and variable.measure:
             variable.measure(gpus)
             verdict = predict(variable, gpus)
+        if verdict.state is State.TRIAL:
+            verdict = Verdict(State.OFF, "its check could not run now; the next start tries again")
         if verdict.state is State.ON:
+            _replaced.setdefault(variable.name, os.environ.get(variable.name))
             os.environ[variable.name] = variable.value
-            _set_by_us.add(variable.name)
             log.info_once(patch.name, "%s took effect: set %s", patch.name, variable.name)
         else:
             log.debug_once(patch.name, "%s declined: %s", patch.name, verdict.reason)
@@ -58,7 +82,10 @@ def _decide(patch: Patch, variable: Variable, gpus: Sequence[Device]) -> None:
 
 def undo(patch: Patch) -> None:
     ledger.variables.pop(patch.name, None)
-    if (variable := patch.variable) and variable.name in _set_by_us:
-        _set_by_us.discard(variable.name)
-        if os.environ.get(variable.name) == variable.value:
-            del os.environ[variable.name]
+    if (variable := patch.variable) is None:
+        return
+    is_ours, before = _is_ours(variable), _replaced.pop(variable.name, None)
+    if is_ours and before is None:
+        os.environ.pop(variable.name, None)
+    elif is_ours and before is not None:
+        os.environ[variable.name] = before

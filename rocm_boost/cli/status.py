@@ -1,0 +1,50 @@
+"""`rocm-boost status`: the page to paste into a bug report."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from rocm_boost import report
+from rocm_boost.cli import console, status_page
+from rocm_boost.hardware import kfd
+from rocm_boost.report import probe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+    parser.add_argument(
+        "--kfd",
+        type=Path,
+        metavar="DIR",
+        help=f"report on the cards in a copy of a machine's {kfd.NODES.as_posix()}",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=probe.SECONDS,
+        metavar="SECONDS",
+        help="how long torch may take over each question (default: %(default)g)",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= 3600:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to 3600")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        found = report.examine(arguments.kfd, arguments.timeout)
+    except kfd.BadTopology as error:
+        console.error(f"--kfd: {error}")
+        return 2
+    if arguments.json:
+        console.print_json(found)
+    else:
+        status_page.show(found)
+    return 0

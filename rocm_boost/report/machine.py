@@ -1,0 +1,115 @@
+"""The GPUs that a report is about, from the best source that may be asked."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocm_boost import installed, settings
+from rocm_boost.hardware import devices, kfd
+from rocm_boost.hardware.devices import Device
+from rocm_boost.installed import TorchBuild
+from rocm_boost.patching import states
+from rocm_boost.report import probe
+from rocm_boost.tuning import store
+
+TORCH, KFD, SIMULATION = "torch", "kfd", "simulation"
+
+
+@dataclass(frozen=True)
+class Machine:
+    build: TorchBuild | None
+    gpus: Sequence[Device]
+    """The AMD GPUs, or under `ROCM_BOOST_ARCH` whatever stands for one."""
+    source: str
+    nodes: Sequence[kfd.Node] = ()
+    """The real cards, whatever torch makes of them."""
+    attention: Mapping[int, str] = field(default_factory=dict)
+    failure: str | None = None
+    """How torch failed before it came to any one GPU."""
+    torch_sees_none: bool = False
+    is_remote: bool = False
+    """The cards are another machine's, and are judged as if this software ran there on ROCm."""
+
+    @property
+    def is_rocm(self) -> bool:
+        return bool(self.build and self.build.hip)
+
+    @property
+    def cards_in_use(self) -> Sequence[kfd.Node]:
+        return self.nodes if self.is_remote else kfd.visible(self.nodes, os.environ)
+
+    @property
+    def archs(self) -> set[str]:
+        """Those that gates go by, and the real ones behind them."""
+        found = {arch for gpu in self.gpus for arch in (gpu.arch, gpu.real_arch)}
+        return set(filter(None, found | {node.arch for node in self.cards_in_use}))
+
+
+def remote(folder: Path) -> Machine:
+    """The cards in a copy of a KFD `nodes` folder. Raises `kfd.BadTopology`."""
+    nodes = kfd.read(folder)
+    return Machine(installed.torch_build(), _as_devices(nodes), KFD, nodes, is_remote=True)
+
+
+def as_seen_here() -> Machine:
+    """What this process knows without starting the GPU. A child is the last resort."""
+    build, simulated = installed.torch_build(), settings.current.arch
+    is_rocm = bool(build and build.hip)
+    if devices.is_started() and (is_rocm or simulated):
+        gpus = {gpu.index: gpu for gpu in devices.visible()}
+        return _from(probe.Probe(build, gpus, is_counted=True))
+    if is_rocm and not simulated and not kfd.local():
+        return _from(probe.ask(any_vendor=False, check=False))
+    return _from(probe.Probe())
+
+
+def examined(seconds: float) -> Machine:
+    """What torch says in a child process, with an attention check on each GPU."""
+    build, simulated = installed.torch_build(), settings.current.arch
+    is_cpu_build = build and not (build.hip or build.cuda)
+    if not installed.folder("torch") or (simulated and is_cpu_build):
+        return _from(probe.Probe())
+    return _from(probe.ask(any_vendor=bool(simulated), check=True, seconds=seconds))
+
+
+def _from(found: probe.Probe) -> Machine:
+    build, nodes = found.build or installed.torch_build(), kfd.local()
+    is_rocm, simulated = bool(build and build.hip), settings.current.arch
+    gpus, source = list(found.gpus.values()), TORCH
+    if not gpus and is_rocm and not (found.is_counted or found.failure):
+        # What torch is going to say.
+        override = kfd.overridden_arch(os.environ.get(kfd.OVERRIDE, ""))
+        gpus, source = _as_devices(kfd.visible(nodes, os.environ), override), KFD
+    elif not gpus and not simulated:
+        gpus, source = _as_devices(nodes), KFD
+    if simulated and not gpus:
+        gpus, source = [Device(devices.CPU, "CPU")], SIMULATION
+    gpus = [dataclasses.replace(gpu, simulated_arch=simulated) for gpu in gpus]
+    if source != TORCH and not found.is_counted:
+        gpus = [_as_stored(gpu) for gpu in gpus]
+    sees_none = is_rocm and found.is_counted and not found.gpus
+    return Machine(build, gpus, source, nodes, found.attention, found.failure, sees_none)
+
+
+def _as_devices(nodes: Sequence[kfd.Node], arch: str | None = None) -> list[Device]:
+    return [
+        Device(index, f"KFD node {node.number}", arch or node.arch)
+        for index, node in enumerate(nodes)
+    ]
+
+
+def _as_stored(gpu: Device) -> Device:
+    """Results are kept under torch's name for a card, which only they can tell us for now."""
+    for stack in dict.fromkeys(key.stack for key in store.current().all()):
+        if stack.simulated_arch == gpu.simulated_arch and (
+            stack.arch == gpu.real_arch or not gpu.is_gpu
+        ):
+            index = max(gpu.index, 0)
+            named = Device(index, stack.gpu, stack.arch, stack.compute_units, gpu.simulated_arch)
+            if states.measured([named]):
+                return named
+    return gpu

@@ -1,0 +1,51 @@
+"""What the store holds for this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rocm_boost.hardware.devices import Device
+from rocm_boost.patching import states
+from rocm_boost.tuning import conditions, results, store
+from rocm_boost.tuning.results import STOCK, Result
+
+
+def describe(gpus: Sequence[Device]) -> dict[str, Any]:
+    kept = store.current()
+    path = error = None
+    try:
+        path = str(kept.path)
+        kept.load()
+    except store.StoreError as problem:
+        error = str(problem)
+    found = states.measured(gpus)
+    dead = _left_behind(gpus) if not error and any(map(_is_running, found)) else []
+    return {"path": path, "error": error, "results": [_entry(r, r in dead) for r in found]}
+
+
+def _is_running(result: Result) -> bool:
+    return any(timing.outcome == results.RUNNING for timing in result.timings)
+
+
+def _left_behind(gpus: Sequence[Device]) -> list[Result]:
+    """Results with an attempt on record while nobody holds their card's lock."""
+    found = []
+    for gpu in gpus:
+        with conditions.sole_use(gpu) as alone:
+            if alone:
+                store.current().refresh()  # The trial may have ended since the file was read.
+                found += [result for result in states.measured([gpu]) if _is_running(result)]
+    return found
+
+
+def _entry(result: Result, is_left_behind: bool) -> dict[str, Any]:
+    fatal = (results.CRASHED, results.RUNNING) if is_left_behind else (results.CRASHED,)
+    before, after = result.ms(STOCK), result.ms(result.choice)
+    return {
+        "site": result.key.site,
+        "shape": f"{result.key.shape}, {result.key.size}",
+        "choice": None if result.choice is None else str(result.choice),
+        "speedup": round(before / after, 2) if before and after else None,
+        "crashed": [str(timing.way) for timing in result.timings if timing.outcome in fatal],
+    }
