@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 HOSTS = ("diffusers", "sglang", "transformers", "vllm")
 DTYPES = ("bfloat16", "float16", "float32")
 
+_broken: dict[str, str] = {}
+"""Why imports failed. A second try is slow, and trips over what the first one left behind."""
+
 
 class HostMissing(Exception):
     """The host, or the part of it that a workload calls, cannot be imported."""
@@ -32,15 +35,18 @@ class Job:
 
 
 def build(name: str, device: str, dtype: str, **shape: Any) -> Job:
-    """Build the job `name`, such as "vllm:unified". Equal arguments give equal inputs."""
-    host, _, function = name.partition(":")
+    """Build the job `name`, such as "vllm:unified". Equal arguments give equal inputs.
+
+    "package.module:function" names a builder elsewhere, which is called like those here.
+    """
+    module, _, function = name.partition(":")
     if dtype not in DTYPES:
         raise ValueError(f"unknown dtype {dtype!r}: choose from {', '.join(DTYPES)}")
-    if host not in HOSTS:
+    if module not in HOSTS and "." not in module:
         raise ValueError(f"unknown workload {name!r}")
     torch = require("torch")
-    builders = importlib.import_module(f"{__name__}.{host}")
-    if function not in builders.__all__:
+    builders = importlib.import_module(f"{__name__}.{module}" if module in HOSTS else module)
+    if function not in (builders.__all__ if module in HOSTS else dir(builders)):
         raise ValueError(f"unknown workload {name!r}")
     from rocm_boost.workloads.inputs import Inputs
 
@@ -53,13 +59,16 @@ def require(module_name: str, *names: str) -> Any:
 
     Builders keep the module and not its functions, so that each run meets the current patches.
     """
+    if module_name in _broken:
+        raise HostMissing(_broken[module_name])
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # A broken host raises far more than ImportError.
         host = module_name.partition(".")[0]
         if isinstance(error, ModuleNotFoundError) and error.name == host:
             raise HostMissing(f"{host} is not installed") from error
-        raise HostMissing(f"{module_name} cannot be imported: {error}") from error
+        _broken[module_name] = f"{module_name} cannot be imported: {error}"
+        raise HostMissing(_broken[module_name]) from error
     for name in names:
         if not hasattr(module, name):
             raise HostMissing(f"this release of {module_name} has no {name}")

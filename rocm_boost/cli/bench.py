@@ -1,0 +1,98 @@
+"""Compare stock with boosted calls, through the real hosts, on built-in examples."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rocm_boost import log, runtime, settings
+from rocm_boost.cli import console
+from rocm_boost.patches import PATCHES
+
+if TYPE_CHECKING:
+    from rocm_boost.cli.bench_rows import Row
+    from rocm_boost.hardware.devices import Device
+    from rocm_boost.patching.records import Patch
+
+INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "patches",
+        nargs="*",
+        type=_patch_name,
+        metavar="PATCH",
+        help="the patches to compare (default: all that have examples)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _patch_name(text: str) -> str:
+    name, known = settings.normalize(text), [patch.name for patch in PATCHES]
+    if name not in known:
+        nearest = difflib.get_close_matches(name[:100], known, n=1, cutoff=0)[0]
+        raise argparse.ArgumentTypeError(f"unknown patch {text!r} (nearest: {nearest})")
+    return name
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rocm_boost.cli import bench_report, bench_rows, bench_settings, bench_table, workbench
+    from rocm_boost.workloads import HostMissing
+
+    names = list(dict.fromkeys(arguments.patches))
+    by_name = {patch.name: patch for patch in PATCHES}
+    patches = [by_name[name] for name in names] or [p for p in PATCHES if p.examples]
+    user = runtime.read_settings()
+    found: list[Row] = []
+    code = 0
+    # Before torch is imported: a patch that sets a variable cannot be taken back.
+    with workbench.stdout_to_stderr(), runtime.using(bench_settings.stock(user)):
+        for problem in user.problems:
+            log.warning("%s", problem)
+        try:
+            device = workbench.open_device()
+        except HostMissing as missing:
+            console.error(f"bench needs torch, but {missing}")
+            return 1
+        try:
+            for row in _compare(patches, user, device):
+                found.append(row)  # noqa: PERF402 - An interrupt must keep the rows so far.
+        except KeyboardInterrupt:
+            console.error("interrupted; these are the results so far")
+            code = INTERRUPTED
+    words = [*names, "--json"] if arguments.json else names
+    document = bench_report.document(device, user, words, found)
+    if arguments.json:
+        console.print_json(document)
+    else:
+        console.create().print(bench_table.render(document), soft_wrap=True)
+    return code or int(any(row.outcome in (bench_rows.WRONG, bench_rows.FAILED) for row in found))
+
+
+def _compare(patches: Sequence[Patch], user: settings.Settings, device: Device) -> Iterator[Row]:
+    from rocm_boost.cli import bench_settings, workbench
+    from rocm_boost.cli.bench_example import Comparison
+    from rocm_boost.cli.bench_rows import Row
+
+    done, total = 0, sum(len(p.examples) for p in patches if p.name not in user.disabled)
+    for patch in patches:
+        if patch.name in user.disabled:
+            yield Row(patch.name, reason="ROCM_BOOST_DISABLE names it")
+            continue
+        if not patch.examples:
+            yield Row(patch.name, reason="it has no workload; `rocm-boost status` shows its state")
+            continue
+        defaults = bench_settings.default_states(user, patch, device)
+        boosted = bench_settings.boosted(user, patch, device)
+        for example in patch.examples:
+            done += 1
+            console.error(f"[{done}/{total}] {patch.name}: {example.title}")
+            comparison = Comparison(patch, workbench.sized_for(example, device), boosted, device)
+            row = comparison.run()
+            row.default = defaults[comparison.witness.site]
+            del comparison  # With its tensors.
+            workbench.release_memory(device)
+            yield row
