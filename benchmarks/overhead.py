@@ -1,0 +1,139 @@
+"""What rocm-boost costs where it does nothing: at start-up, and on each call that it routes.
+
+Run it in the test environment: `python -m benchmarks.overhead`. The calls go through the real
+hosts, with only the final kernel replaced by a function that returns at once, since a real
+kernel's jitter would drown a microsecond.
+"""
+
+import contextlib
+import gc
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+from tests.rig import machine
+
+ROOT = Path(__file__).resolve().parents[1]
+ROUNDS, CALLS = 60, 200
+
+
+def start_up() -> None:
+    """Two empty environments, alike but for our .pth, take turns."""
+    with tempfile.TemporaryDirectory() as folder:
+        pythons = []
+        for name in ("without", "with"):
+            venv.create(Path(folder, name))
+            packages = next(Path(folder, name).rglob("site-packages"))
+            hook = (ROOT / "rocm_boost.pth").read_text() if name == "with" else ""
+            (packages / "rocm_boost.pth").write_text(f"{ROOT}\n{hook}")
+            pythons.append(Path(folder, name, "bin", "python"))
+        count = ["-I", "-c", "import sys; print(len(sys.modules))"]
+        modules = [int(subprocess.check_output([python, *count])) for python in pythons]
+        extra = []
+        for _ in range(300):
+            seconds = []
+            for python in pythons:
+                start = time.perf_counter()
+                subprocess.run([python, "-I", "-c", "pass"], check=True)
+                seconds.append(time.perf_counter() - start)
+            extra.append(seconds[1] - seconds[0])
+    print(f"start-up: {modules[1] - modules[0]} modules, {statistics.median(extra) * 1e3:.2f} ms")
+
+
+@contextlib.contextmanager
+def instant_kernels() -> Iterator[None]:
+    import torch
+    from triton.runtime import interpreter, jit
+
+    from rocm_boost.ops import attention, gemm
+
+    def first(*args: object, **kwargs: object) -> object:
+        return args[0] if args else kwargs["query"]
+
+    def nothing(*_: object, **__: object) -> None:
+        return None
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in (
+            (torch.nn.functional, "scaled_dot_product_attention", first),
+            (torch.nn.functional, "linear", first),
+            (attention, "attention", first),
+            (attention, "packed_attention", nothing),
+            (gemm, "linear", first),
+            (interpreter.InterpretedFunction, "run", nothing),
+            (jit.JITFunction, "run", nothing),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
+        yield
+
+
+def microseconds(run: Callable[[], object]) -> float:
+    run()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        run()
+    return (time.perf_counter() - start) / CALLS * 1e6
+
+
+HEADS = {"heads": 4, "head_dim": 64}
+PAGED = {"contexts": [8], "kv_heads": 2, **HEADS}
+SITES = (
+    ("Diffusers dispatch", "diffusers:attention", {"tokens": 80, **HEADS}, "attention-kernel"),
+    ("Transformers SDPA", "transformers:attention", {"tokens": 80, **HEADS}, "attention-kernel"),
+    ("vLLM encoder", "vllm:encoder_prefill", {"lengths": [80], **HEADS}, "attention-kernel"),
+    ("vLLM text prefill", "vllm:text_prefill", {"lengths": [80], **PAGED}, None),
+    ("vLLM unified, decode", "vllm:unified", {"lengths": [1], **PAGED}, None),
+    ("vLLM unified, prefill", "vllm:unified", {"lengths": [80], **PAGED}, "unified-tile"),
+    ("vLLM W4A16", "vllm:w4a16", {"m": 80, "n": 64, "k": 128, "group_size": 64}, "w4a16-tile"),
+    ("SGLang vision", "sglang:vision_prefill", {"lengths": [80], **HEADS}, "prefill-tile"),
+    ("SGLang linear", "sglang:linear", {"m": 8, "n": 64, "k": 64}, "gemm"),
+)
+
+
+def routing() -> None:
+    machine.enter()
+    from rocm_boost import runtime, workloads
+    from rocm_boost.patching import ledger
+    from rocm_boost.settings import Settings
+    from tests.rig.boost import no_limits
+
+    def settings(**variables: str) -> Settings:
+        variables = {"ARCH": "gfx942", "DISABLE": "trial", **variables}
+        return runtime.read_settings({f"ROCM_BOOST_{k}": v for k, v in variables.items()})
+
+    print(f"{'extra microseconds a call':26} {'declined':>8} {'taken':>8}")
+    for title, workload, shape, patch in SITES:
+        job = workloads.build(workload, "cuda" if machine.has_gpu() else "cpu", "float16", **shape)
+        modes = {"stock": runtime.STOPPED, "declined": settings()}
+        if patch:
+            modes["taken"] = settings(ENABLE=patch, SET=no_limits(patch))
+        times = {mode: [] for mode in modes}
+        ledger.forget()
+        gc.disable()
+        with instant_kernels():
+            for _ in range(ROUNDS):
+                for mode, chosen in modes.items():
+                    with runtime.using(chosen):
+                        times[mode].append(microseconds(job.run))
+        gc.enable()
+        if patch and ledger.calls(patch) != ROUNDS * (CALLS + 1):
+            sys.exit(f"{patch} did not take exactly the calls meant for it")
+        stock = times.pop("stock")
+        extra = (
+            statistics.median(ours - theirs for ours, theirs in zip(column, stock, strict=True))
+            for column in times.values()
+        )
+        print(f"{title:26}", *(f"{value:8.1f}" for value in extra), flush=True)
+
+
+if __name__ == "__main__":
+    print(f"Python {platform.python_version()} on {platform.processor() or platform.machine()}")
+    start_up()
+    routing()
