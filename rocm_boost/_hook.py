@@ -15,15 +15,19 @@ if TYPE_CHECKING:
 
 HOSTS = frozenset({"diffusers", "sglang", "transformers", "vllm"})
 
+_running: set[str] = set()
+"""Modules in their body. Python does not mark those that are reloaded or lazily loaded."""
+
 
 class Finder:
-    """Finds nothing itself: it asks the other finders, and listens for the module's end."""
+    """Finds nothing itself: it asks the finders behind it, and listens for the module's end."""
 
     is_rocm_boost_finder = True  # A class check would fail after `importlib.reload`.
 
     def __init__(self) -> None:
         self.active = True
         self.ran_at_startup = False
+        self.failure: str | None = None  # Why it is not active, unless the program asked for that.
         self.watches: Callable[[str], bool] | None = None  # Set once the runtime is up.
         self._searching: set[str] = set()
 
@@ -37,39 +41,61 @@ class Finder:
             return None
         self._searching.add(name)  # Other hooks search `sys.meta_path` too, and come back here.
         try:
-            for finder in list(sys.meta_path):
-                find_spec = getattr(finder, "find_spec", None)
-                spec: ModuleSpec | None = find_spec(name, path, target) if find_spec else None
-                if spec is not None:
-                    if hasattr(spec.loader, "exec_module"):
-                        _listen(spec, self.loaded)
-                    return spec
-            return None
+            spec = self._ask_the_rest(name, path, target)
         finally:
             self._searching.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            _listen(spec, self.loaded)
+        return spec
+
+    def _ask_the_rest(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None"
+    ) -> "ModuleSpec | None":
+        finders: list[Any] = list(sys.meta_path)
+        # Those in front have had their turn. One that is asked twice may wrap the loader twice.
+        for finder in finders[finders.index(self) + 1 if self in finders else 0 :]:
+            if hasattr(finder, "find_spec"):
+                spec: ModuleSpec | None = finder.find_spec(name, path, target)
+                if spec is not None:
+                    return spec
+            elif sys.version_info < (3, 12) and finder.find_module(name, path) is not None:
+                break  # The old protocol: Python knows what to do with such a loader.
+        return None
 
     def _wants(self, name: str) -> bool:
-        if not self.active:
-            return False
         if self.watches is not None:
             return self.watches(name)
         # A host's module may be the very one that goes on to import torch.
-        return not is_ready("torch") or _can_help()
+        return self.active and (not is_ready("torch") or can_help())
 
     def loaded(self, name: "str | None") -> None:
         """Tell the runtime that module `name` has run to its end. Never raises."""
-        if not (self.active and (name == "torch" or is_ready("torch")) and _can_help()):
-            return
         try:
-            from rocm_boost import runtime
+            if self.watches is not None or self._should_start(name):
+                from rocm_boost import runtime
 
-            self.watches = runtime.watches
-            runtime.catch_up(name)
+                self.watches = runtime.watches
+                runtime.catch_up(name)
         except Exception as error:
-            self.active = False
+            self._give_up(error)
+
+    def _should_start(self, name: "str | None") -> bool:
+        return self.active and (name == "torch" or is_ready("torch")) and can_help()
+
+    def _give_up(self, error: Exception) -> None:
+        self.active, self.failure = False, type(error).__name__
+        try:
             from rocm_boost import log
 
-            log.warn_once("start", "could not start, so no speed-up or repair runs: %r", error)
+            self.failure = log.summary(error)
+            log.warn_once(
+                "gave up",
+                "stopped after an error (%s). No speed-up or repair runs, so output may be wrong",
+                self.failure,
+            )
+            _undo()
+        except Exception:  # Our own files are damaged. The program's import must still succeed.
+            pass
 
 
 class _LoaderStandIn:
@@ -86,20 +112,24 @@ def _listen(spec: "ModuleSpec", loaded: "Callable[[str], None]") -> None:
     """Call `loaded` after the module's body, and leave no trace on the module."""
     loader: Any = spec.loader
     # Python makes one of these for each module, so it can carry the method itself.
-    carrier = loader if type(loader).__name__ == "SourceFileLoader" else _LoaderStandIn(loader)
+    is_plain = type(loader).__name__ == "SourceFileLoader" and "exec_module" not in vars(loader)
+    carrier = loader if is_plain else _LoaderStandIn(loader)
     run_body = loader.exec_module
 
     def exec_module(module: "ModuleType") -> None:
         vars(carrier).pop("exec_module", None)
         if spec.loader is carrier:
             spec.loader = loader
-        if getattr(module, "__loader__", None) is carrier:
+        if _peek(module, "__loader__") is carrier:
             module.__loader__ = loader
+        _running.add(spec.name)
         try:
             run_body(module)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
+        finally:
+            _running.discard(spec.name)
         loaded(spec.name)
 
     # Tracebacks and `warnings.warn(stacklevel=...)` skip import frames by this file name.
@@ -109,9 +139,9 @@ def _listen(spec: "ModuleSpec", loaded: "Callable[[str], None]") -> None:
 
 
 def is_ready(name: str) -> bool:
-    """Whether the module is imported, and not still running its body."""
+    """Whether the module has run its body to the end. One behind a `LazyLoader` has not."""
     module = sys.modules.get(name)
-    if module is None:
+    if module is None or name in _running or type(module).__module__ == "importlib.util":
         return False
     return not getattr(_peek(module, "__spec__"), "_initializing", False)
 
@@ -124,13 +154,14 @@ def _peek(module: "ModuleType | None", attribute: str) -> "Any":
         return None
 
 
-def _can_help() -> bool:
+def can_help() -> bool:
+    """Whether torch is a ROCm build, or is to be treated as one."""
     version = _peek(sys.modules.get("torch"), "version")
     if version is None:
         return False
-    import os  # torch has loaded it.
-
-    return bool(getattr(version, "hip", None) or os.environ.get("ROCM_BOOST_ARCH"))
+    # Documentation builders put a mock in torch's place, and a mock has every attribute.
+    is_rocm = isinstance(hip := getattr(version, "hip", None), str) and bool(hip)
+    return is_rocm or ("os" in sys.modules and bool(sys.modules["os"].getenv("ROCM_BOOST_ARCH")))
 
 
 def installed() -> "Finder | None":
@@ -143,27 +174,38 @@ def installed() -> "Finder | None":
 def _finder() -> Finder:
     finder = installed()
     if finder is None:
-        finder = Finder()
-        sys.meta_path.insert(0, finder)
+        # `setdefault` is atomic, so threads that come here at once share one finder.
+        finder = globals().setdefault("_only_finder", Finder())
+        if finder not in sys.meta_path:
+            sys.meta_path.insert(0, finder)
     return finder
 
 
 def install() -> None:
     """Entry point of the `.pth` file, which runs twice in a virtual environment."""
-    finder = _finder()
-    finder.ran_at_startup = True
-    finder.loaded(None)  # An earlier `.pth` file may have imported torch.
+    _finder().ran_at_startup = True
+    refresh()  # An earlier `.pth` file may have imported torch.
+
+
+def refresh() -> None:
+    """Read the variables again, and patch whatever is imported."""
+    _finder().loaded(None)
 
 
 def activate() -> None:
     finder = _finder()
-    finder.active = True
-    finder.loaded(None)
+    finder.active, finder.failure = True, None
+    refresh()
 
 
 def deactivate() -> None:
     # The finder stays in `sys.meta_path`: another thread may be iterating over that list.
     _finder().active = False
-    runtime = sys.modules.get("rocm_boost.runtime")
-    if runtime is not None:
+    _undo()
+
+
+def _undo() -> None:
+    if "rocm_boost.runtime" in sys.modules:
+        from rocm_boost import runtime  # Waits, if another thread is still importing it.
+
         runtime.undo()

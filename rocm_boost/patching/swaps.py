@@ -1,16 +1,22 @@
-"""Replace a host's objects through wrapt, and put back only what is still ours."""
+"""Replace a host's objects through wrapt, all or none, and put back only what is still ours.
+
+A patch that takes a call never makes the call beneath it. So our wrapper goes directly on the
+host's function, under anyone else's, which then sees every call as it did without us.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, MutableMapping
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import wrapt
 
+from rocm_boost._hook import HOSTS
 from rocm_boost.patching.records import Moved
 
 MARK = "_self_rocm_boost"
@@ -18,18 +24,10 @@ MARK = "_self_rocm_boost"
 
 wrapt keeps names that start with `_self_` on the proxy.
 """
+_NATIVE = HOSTS | {"contextlib", "rocm_boost", "torch"}
+"""The packages whose wrappers are a host's own doing, and ours."""
 
 Factory = Callable[[Any], Any]
-
-
-def _is_ours(target: object) -> bool:
-    return getattr(target, MARK, None) is True
-
-
-def _marked(factory: Factory, stock: object) -> Any:
-    replacement = factory(stock)
-    setattr(replacement, MARK, True)
-    return replacement
 
 
 def find(module: ModuleType, path: str) -> Any:
@@ -40,7 +38,12 @@ def find(module: ModuleType, path: str) -> Any:
 
 
 def expect_parameters(function: Any, leading: Collection[str], known: Collection[str] = ()) -> None:
-    """Raise Moved unless the parameters start with `leading`, and any others are `known`."""
+    """Raise Moved unless this is the host's function, whose parameters are `leading`, then `known`.
+
+    What someone has put in the function's place is their choice, and may compute anything.
+    """
+    while beneath := _beneath(function):
+        function = beneath.get()
     name = getattr(function, "__name__", "the target")
     try:
         names = list(inspect.signature(function).parameters)
@@ -48,60 +51,117 @@ def expect_parameters(function: Any, leading: Collection[str], known: Collection
         raise Moved(f"{name} is no longer a function") from None
     if names[: len(leading)] != list(leading) or not set(names[len(leading) :]) <= set(known):
         raise Moved(f"{name} now takes ({', '.join(names)})")
+    if (author := _author(function)) not in _NATIVE:
+        raise Moved(f"{author} has put its own {name} there")
+
+
+def _author(target: object) -> str:
+    """The package that holds the code. `functools.wraps` disguises `__module__`."""
+    if type(target) is FunctionType:
+        return str(target.__globals__.get("__name__")).partition(".")[0]
+    return type(target).__module__.partition(".")[0]
+
+
+class _Slot(NamedTuple):
+    """A place that holds an object."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+
+
+def _beneath(wrapper: Any) -> _Slot | None:
+    """Where someone else's wrapper keeps what it calls, if that can be told."""
+    cells = []
+    if type(wrapper) is FunctionType:
+        if _author(wrapper) in _NATIVE or not hasattr(wrapper, "__wrapped__"):
+            return None
+        for cell in wrapper.__closure__ or ():
+            with contextlib.suppress(ValueError):  # An empty cell.
+                cells += [cell] if cell.cell_contents is wrapper.__wrapped__ else []
+        if not cells:
+            return None
+    elif not issubclass(type(wrapper), wrapt.FunctionWrapper):
+        return None
+
+    def put(value: Any) -> None:
+        wrapper.__wrapped__ = value
+        for cell in cells:
+            cell.cell_contents = value
+
+    return _Slot(lambda: wrapper.__wrapped__, put)
+
+
+def _lowest(slot: _Slot) -> _Slot:
+    while beneath := _beneath(slot.get()):
+        slot = beneath
+    return slot
+
+
+class _Swap(NamedTuple):
+    slot: _Slot
+    stock: Any
+    ours: Any
+    imported_as: str | None
+
+    def turn(self, old: object, new: object) -> bool:
+        """Put `new` wherever `old` is. Returns whether the slot then holds it."""
+        if self.imported_as:
+            _rebind(self.imported_as, old, new)
+        try:
+            slot = _lowest(self.slot)
+            present = slot.get()
+        except (AttributeError, KeyError):  # The target has been deleted since.
+            return True
+        if present is old:
+            slot.put(new)
+        return present is old or present is new
 
 
 class Swaps:
-    """The replacements made for one seam."""
+    """The replacements for one module at one seam. The host changes only in `apply`."""
 
     def __init__(self) -> None:
-        self._undoers: list[Callable[[], bool]] = []
+        self._swaps: list[_Swap] = []
 
     def attribute(
         self, module: ModuleType, path: str, factory: Factory, *, by_name: bool = False
     ) -> None:
         """Replace `module.path` by `factory(stock)`; with `by_name`, where it was imported too."""
-        stock = find(module, path)
-        if _is_ours(stock):
-            return
-        wrapt.wrap_object(module, path, functools.partial(_marked, factory))
-        ours = find(module, path)
-        if by_name:
-            _rebind(path, stock, ours)
-
-        def undo() -> bool:
-            parent, name, present = wrapt.resolve_path(module, path)
-            if present is ours:
-                wrapt.apply_patch(parent, name, stock)
-            if by_name:
-                _rebind(path, ours, stock)
-            return present is ours or not _is_ours(present)
-
-        self._undoers.append(undo)
+        find(module, path)
+        slot = _Slot(
+            lambda: wrapt.resolve_path(module, path)[2],
+            lambda value: wrapt.apply_patch(*wrapt.resolve_path(module, path)[:2], value),
+        )
+        self._add(slot, factory, path if by_name else None)
 
     def item(self, mapping: MutableMapping[Any, Any], key: object, factory: Factory) -> None:
-        stock = mapping[key]
-        if _is_ours(stock):
-            return
-        ours = mapping[key] = _marked(factory, stock)
+        slot = _Slot(lambda: mapping[key], functools.partial(mapping.__setitem__, key))
+        self._add(slot, factory, None)
 
-        def undo() -> bool:
-            present = mapping.get(key)
-            if present is ours:
-                mapping[key] = stock
-            return present is ours or not _is_ours(present)
+    def _add(self, slot: _Slot, factory: Factory, imported_as: str | None) -> None:
+        stock = _lowest(slot).get()
+        if getattr(stock, MARK, None) is not True:
+            ours = factory(stock)
+            setattr(ours, MARK, True)
+            self._swaps.append(_Swap(slot, stock, ours, imported_as))
 
-        self._undoers.append(undo)
+    def apply(self) -> None:
+        try:
+            for swap in self._swaps:
+                swap.turn(swap.stock, swap.ours)
+        except BaseException:
+            self.undo()
+            raise
 
-    def undo(self) -> None:
-        """A wrapper of ours under someone else's stays, idle, until a later undo can reach it."""
-        self._undoers = [undo for undo in reversed(self._undoers) if not _attempt(undo)][::-1]
-
-
-def _attempt(undo: Callable[[], bool]) -> bool:
-    try:
-        return undo()
-    except AttributeError:  # The target has been deleted since.
-        return True
+    def undo(self) -> bool:
+        """False if something that we cannot see through covers ours, which then stays, idle."""
+        complete = True
+        for swap in reversed(self._swaps):
+            try:
+                complete &= swap.turn(swap.ours, swap.stock)
+            except Exception:  # The rest must still be put back.
+                complete = False
+        return complete
 
 
 def _rebind(name: str, old: object, new: object) -> None:

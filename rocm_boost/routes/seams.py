@@ -93,6 +93,12 @@ PLUMBING = (
         f"{_ROUTES}.vllm_workers:at_runtime_env",
     ),
     Seam(
+        "vllm.worker-variables",
+        ("vllm.utils.system_utils",),
+        r"def update_environment_variables\(",
+        f"{_ROUTES}.vllm_workers:at_arriving_variables",
+    ),
+    Seam(
         "vllm.memory-profiling",
         ("vllm.utils.mem_utils",),
         r"def memory_profiling\(",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from rocm_boost import settings
+from rocm_boost import _hook, settings
 from rocm_boost.patching.router import Router
 from rocm_boost.patching.swaps import Swaps
 from rocm_boost.tuning import conditions
@@ -50,6 +50,21 @@ def at_runtime_env(module: ModuleType, swaps: Swaps, router: Router) -> None:
         return update_runtime_env_for_worker_import
 
     swaps.attribute(module, "update_runtime_env_for_worker_import", factory, by_name=True)
+
+
+def at_arriving_variables(module: ModuleType, swaps: Swaps, router: Router) -> None:
+    """A Ray worker is sent its variables only after it has imported torch and vLLM."""
+
+    def factory(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def update_environment_variables(*args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            _hook.refresh()
+            return result
+
+        return update_environment_variables
+
+    swaps.attribute(module, "update_environment_variables", factory, by_name=True)
 
 
 def at_memory_profiling(module: ModuleType, swaps: Swaps, router: Router) -> None:
