@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rocm_boost.hardware.devices import kernel_target
-from rocm_boost.ops.attention_kernel import attention_kernel
-from rocm_boost.ops.launch import HIP, Launch, check_operands, check_tile
-from rocm_boost.ops.tiles import AttentionTile, attention_tiles
+from rocm_boost.ops.attention_kernel import Shape, attention_kernel
+from rocm_boost.ops.launch import Launch, check_operands, check_tile
+from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 
 MIN_HEAD_DIM = 16
 MAX_HEAD_DIM = 256
@@ -43,7 +43,7 @@ def attention(
     _check_shapes(query, key, value, ("batch", "heads", "tokens", "head_dim"))
     if query.shape[0] != key.shape[0]:
         raise ValueError(f"query has a batch of {query.shape[0]}, but key has {key.shape[0]}")
-    left, right = _band(causal, window)
+    left, right = band(causal, window)
     if torch.compiler.is_compiling():
         result: Tensor = _dense_op(query, key, value, scale, left, right, _as_list(tile))
         return result
@@ -85,7 +85,7 @@ def packed_attention(
         raise ValueError("key_starts and key_lengths must be given together")
     if max_length < 0:
         raise ValueError(f"max_length must not be negative, but is {max_length}")
-    left, right = _band(causal, window)
+    left, right = band(causal, window)
     if out is None:
         out = torch.zeros_like(query)
     elif out.shape != query.shape:
@@ -99,15 +99,6 @@ def packed_attention(
     return out
 
 
-@cache
-def split_head_dim(head_dim: int) -> tuple[int, int]:
-    """The narrowest cover by one or two powers of two: 72 gives (64, 16), 112 gives (128, 0)."""
-    padded = 1 << (head_dim - 1).bit_length()
-    main = padded // 2
-    tail = max(16, 1 << (head_dim - main - 1).bit_length())
-    return (main, tail) if main + tail < padded else (padded, 0)
-
-
 def plan(
     query: Tensor,
     key: Tensor,
@@ -119,13 +110,11 @@ def plan(
     left: int,
     right: int,
     tile: AttentionTile,
-    *,
-    hip: bool,
+    target: str,
 ) -> Launch:
     """The launch for checked tensors whose last stride is 1, and a positive scale."""
-    block_m, block_n, warps, stages, waves_per_eu = tile
-    check_tile(tile, (block_m, block_n), warps, stages)
-    heads, head_dim = query.shape[1], query.shape[-1]
+    heads = query.shape[1]
+    shape, retry, options = _configure(query.shape[-1], tile, target)
     strides: list[int] = []
     if spans is None:
         batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
@@ -141,25 +130,41 @@ def plan(
         strides[2] = strides[11] = 0
     if keys == 1:
         strides[5] = strides[8] = 0
-    align = math.gcd(8, head_dim, *strides)
-    wide = max(strides[2::3]) * max(block_m, block_n) >= 2**30
-    blocks = -(-min(max_length, queries) // block_m)
-    scale *= _LOG2_E
-
+    align = math.gcd(8, shape.dim, *strides)
+    wide = max(strides[2::3]) * max(shape.block_m, shape.block_n) >= 2**30
+    blocks = -(-min(max_length, queries) // shape.block_m)
     args = (
         *(query, key, value, out),
         *(spans or (None, None, None, None)),
         *[stride // align for stride in strides],
-        *(queries, keys, blocks, heads, heads // key.shape[1], left, right),
-        *(scale, 2.0 ** round(math.log2(scale))),
-        *(head_dim, *split_head_dim(head_dim), align, wide, min(left, right) < _UNBOUNDED),
-        hip,  # Most AMD GPUs have no instruction that rounds to bfloat16.
-        *(block_m, block_n),
+        *(queries, keys, blocks, heads, heads // key.shape[1], left, right, scale * _LOG2_E),
+        *(align, wide, min(left, right) < _UNBOUNDED, shape, retry),
     )
-    options = {"num_warps": warps, "num_stages": stages}
-    if hip and waves_per_eu:
-        options["waves_per_eu"] = waves_per_eu
     return Launch(attention_kernel, batch * heads * blocks, args, options)
+
+
+@cache
+def _configure(
+    head_dim: int, tile: AttentionTile, target: str
+) -> tuple[Shape, Shape, dict[str, int]]:
+    block_m, block_n, warps, stages, waves_per_eu = tile
+    check_tile(tile, (block_m, block_n), warps, stages)
+    main, tail = split_head_dim(head_dim)
+
+    def shape(keys: int) -> Shape:
+        # Pairing needs two elements of both rows for each of a warp's 32 threads.
+        pair_from = 4 * 32 * warps // keys if target.startswith("RDNA") else _UNBOUNDED
+        return Shape(head_dim, main, tail, block_m, keys, pair_from)
+
+    options = {"num_warps": warps, "num_stages": stages}
+    if target == "NVIDIA":
+        if tail:  # With one stage, main and tail tiles share buffers: see the kernel's `_score`.
+            options["num_stages"] = max(stages, 2)
+        if waves_per_eu > 2:  # The same wish in NVIDIA's terms: a lane has 512 registers to share.
+            options["maxnreg"] = 512 // waves_per_eu // 8 * 8
+    elif waves_per_eu:
+        options["waves_per_eu"] = waves_per_eu
+    return shape(block_n), shape(max(block_n // 2, 16)), options
 
 
 def _run(
@@ -181,16 +186,17 @@ def _run(
         raise ValueError(f"scale must be finite, not {scale}")
     elif scale <= 0:  # The kernel finds a row's largest score before it scales them.
         query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    target = kernel_target(device_index)
     if tile is None:
         ragged = spans is not None and spans[1].shape[0] > 1
-        target = kernel_target(device_index)
-        tile = attention_tiles(target, head_dim, causal=right == 0, ragged=ragged)[0]
+        fp16 = query.dtype == torch.float16
+        tile = attention_tiles(target, head_dim, causal=right == 0, ragged=ragged, fp16=fp16)[0]
     if spans is not None:
-        starts, lengths, key_starts, key_lengths = (span.contiguous() for span in spans)
-        spans = starts, lengths, key_starts, key_lengths
+        a, b, c, d = spans
+        spans = a.contiguous(), b.contiguous(), c.contiguous(), d.contiguous()
 
     query, key, value, result = map(_with_dense_rows, (query, key, value, out))
-    launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, hip=HIP)
+    launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, target)
     if launch.programs:
         launch.run(device_index)
     if result is not out:
@@ -216,7 +222,7 @@ def _dense(
     return out
 
 
-def _band(causal: bool, window: Window) -> tuple[int, int]:
+def band(causal: bool, window: Window) -> tuple[int, int]:
     """How many keys a query sees to its left and to its right."""
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise ValueError(f"window must be a pair (left, right), not {window}")

@@ -10,7 +10,6 @@ from torch import Tensor
 from rocm_boost.ops import portable
 
 DTYPES = (torch.float16, torch.bfloat16)
-HIP = bool(torch.version.hip)
 _INTERPRETED = bool(portable.INTERPRETED)
 
 

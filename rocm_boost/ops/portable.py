@@ -16,17 +16,12 @@ def dot(a, b, total=None):
 
 
 @triton.jit
-def round_to_bfloat16(x):
-    """Round to nearest, ties away from zero, in two integer operations. A NaN may be lost."""
-    bits = (x.to(tl.uint32, bitcast=True) + 0x8000) >> 16
-    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
 def narrow(x, dtype: tl.constexpr):
     """float32 to a 16-bit type, rounding to nearest."""
     if INTERPRETED and dtype == tl.bfloat16:  # The interpreter's own cast truncates.
-        result = round_to_bfloat16(tl.where(x == x, x, float("nan")))
+        bits = tl.where(x == x, x, float("nan")).to(tl.uint32, bitcast=True)
+        bits += 0x7FFF + (bits >> 16 & 1)
+        result = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         result = x.to(dtype)
     return result

@@ -20,7 +20,7 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     waves_per_eu: int = 0
-    """AMD's occupancy hint; 0 leaves it to the compiler."""
+    """Warps to fit on one SIMD unit, which caps their registers; 0 leaves it to the compiler."""
 
 
 class GemmTile(NamedTuple):
@@ -33,12 +33,86 @@ class GemmTile(NamedTuple):
     stages: int
 
 
+# Attention rows go by the widest cover of the head dim that they serve.
+_Rows = dict[int, list[tuple[int, ...]]]
+
+# RDNA 3 holds each matrix operand twice, so its tiles are narrower than RDNA 4's.
+_RDNA_3: _Rows = {
+    32: [(128, 32, 4, 1), (64, 32, 4, 1), (128, 64, 8, 1)],
+    64: [(128, 16, 4, 1), (128, 32, 4, 1), (64, 64, 4, 1)],
+    80: [(64, 32, 4, 1), (128, 16, 4, 1), (128, 32, 8, 1)],
+    96: [(64, 32, 4, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
+    128: [(128, 16, 8, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
+    256: [(64, 16, 4, 1), (128, 16, 8, 1), (64, 32, 4, 1)],
+}
+_RDNA_4: _Rows = {
+    96: [(128, 32, 4, 1), (128, 64, 8, 1), (64, 32, 4, 1)],
+    128: [(128, 32, 8, 1), (128, 64, 8, 1), (64, 32, 4, 1)],
+    256: [(128, 16, 8, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
+}
+_INSTINCT: _Rows = {
+    128: [(128, 64, 4, 1), (128, 32, 4, 2), (64, 64, 4, 1)],
+    256: [(64, 32, 4, 1), (128, 32, 8, 1)],
+}
+# The one row that was timed, on an H100.
+_NVIDIA: _Rows = {
+    64: [(64, 64, 4, 3, 4), (64, 32, 4, 3)],
+    80: [(128, 64, 8, 3, 4), (64, 64, 4, 3)],
+    128: [(64, 64, 4, 3), (64, 32, 4, 3)],
+    256: [(128, 32, 8, 2), (64, 32, 4, 2)],
+}
+_NVIDIA_RAGGED: _Rows = _NVIDIA | {
+    80: [(64, 64, 4, 3, 3), (128, 64, 8, 3, 4)],
+    128: [(64, 32, 4, 3, 3), (64, 64, 4, 3)],
+}
+_NVIDIA_CAUSAL: _Rows = _NVIDIA | dict.fromkeys((64, 80), _NVIDIA[128])
+_ANY_GPU: _Rows = {128: [(64, 32, 4, 1), (32, 16, 2, 1)], 256: [(32, 16, 4, 1)]}
+
+_ATTENTION = {
+    "RDNA 3": _RDNA_3,
+    "RDNA 3.5": _RDNA_3,
+    "RDNA 4": _RDNA_4,
+    "CDNA": _INSTINCT,
+    "gfx1250": _INSTINCT,
+    "NVIDIA": _NVIDIA,
+}
+
+_RDNA_GEMM = [(128, 128, 32, 8, 4, 2), (128, 256, 32, 8, 8, 2), (128, 128, 64, 8, 8, 1)]
+_SMALL_GEMM = (64, 64, 32, 8, 4, 2)  # Ends every row, for products too small to fill the GPU.
+_GEMM = {
+    "RDNA 3": _RDNA_GEMM,
+    "RDNA 3.5": _RDNA_GEMM,
+    "RDNA 4": _RDNA_GEMM,
+    "CDNA": [(256, 256, 32, 4, 8, 2), (256, 128, 64, 4, 8, 2), (128, 128, 64, 8, 4, 2)],
+    "gfx1250": [(256, 256, 64, 4, 8, 2), (256, 128, 64, 4, 8, 2), (128, 128, 64, 8, 4, 2)],
+    "NVIDIA": [(128, 256, 64, 8, 8, 3), (128, 256, 64, 16, 8, 4), (128, 128, 32, 8, 4, 3)],
+}
+
+
+def split_head_dim(head_dim: int) -> tuple[int, int]:
+    """The narrowest cover by one or two powers of two: 72 gives (64, 16), 112 gives (128, 0)."""
+    padded = 1 << (head_dim - 1).bit_length()
+    main = padded // 2
+    tail = max(16, 1 << (head_dim - main - 1).bit_length())
+    return (main, tail) if main + tail < padded else (padded, 0)
+
+
 @cache
 def attention_tiles(
-    target: str, head_dim: int, *, causal: bool = False, ragged: bool = False
+    target: str, head_dim: int, *, causal: bool = False, ragged: bool = False, fp16: bool = False
 ) -> tuple[AttentionTile, ...]:
-    return (AttentionTile(64, 32, 4, 1),)
+    """Candidates for a GPU family. `ragged` means a packed batch of several sequences."""
+    rows = _ATTENTION.get(target, _ANY_GPU)
+    if target == "NVIDIA" and (causal or ragged):
+        rows = _NVIDIA_CAUSAL if causal else _NVIDIA_RAGGED
+    cover = sum(split_head_dim(head_dim))
+    widest = min((width for width in rows if width >= cover), default=max(rows))
+    tiles = [AttentionTile(*tile) for tile in rows[widest]]
+    if fp16 and cover <= 128:  # float16 rescales its sums at each step, so narrow steps cost more.
+        tiles.sort(key=lambda tile: tile.block_n == 16)
+    return tuple(tiles)
 
 
+@cache
 def gemm_tiles(target: str) -> tuple[GemmTile, ...]:
-    return (GemmTile(64, 64, 32, 8, 4, 2),)
+    return tuple(GemmTile(*tile) for tile in (*_GEMM.get(target, ()), _SMALL_GEMM))

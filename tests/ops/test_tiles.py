@@ -1,0 +1,130 @@
+"""The shipped tiles, and what they compile to for AMD GPUs.
+
+These are representative cases; `python -m benchmarks.kernel_assembly` has the whole matrix.
+"""
+
+import pytest
+
+from rocm_boost.hardware import architectures
+from rocm_boost.ops import tiles
+from tests import rig
+
+TARGETS = [*sorted(set(architectures.FAMILIES.values())), "NVIDIA", ""]
+
+
+def compiling(program):
+    """Run source text where Triton compiles, and parse the JSON that it prints."""
+    return rig.run(program, env={"TRITON_INTERPRET": None}, card=None, timeout=600).json
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "cover"),
+    [
+        (16, (16, 0)),
+        (24, (32, 0)),
+        (40, (32, 16)),
+        (72, (64, 16)),
+        (97, (128, 0)),
+        (160, (128, 32)),
+    ],
+)
+def test_split_head_dim(head_dim, cover):
+    assert tiles.split_head_dim(head_dim) == cover
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_has_a_few_distinct_candidates(target):
+    rows = [tiles.gemm_tiles(target)] + [
+        tiles.attention_tiles(target, dim, **{option: True})
+        for dim in range(16, 257)
+        for option in ("causal", "ragged", "fp16")
+    ]
+    assert all(1 <= len(set(row)) == len(row) <= 4 for row in rows)
+
+
+def test_float16_takes_wider_steps_first():
+    bf16, fp16 = (tiles.attention_tiles("RDNA 3", 128, fp16=flag) for flag in (False, True))
+    assert set(bf16) == set(fp16)
+    assert fp16[0].block_n > bf16[0].block_n
+
+
+def test_tiles_import_neither_torch_nor_triton():
+    program = """
+        import json, sys
+        import rocm_boost.ops.tiles
+        print(json.dumps(sorted({"torch", "triton"} & set(sys.modules))))
+    """
+    assert rig.run(program).json == []
+
+
+def test_first_rdna_tiles_have_clean_loops_and_fewer_instructions_than_vllm():
+    rows = compiling("""
+        import json
+        from benchmarks.kernel_assembly import attention_rows
+
+        cases = {"gfx1100": [96], "gfx1150": [64], "gfx1151": [72, 128], "gfx1200": [128]}
+        cases["gfx1201"] = [64, 80]
+        rows = [list(attention_rows(arch, dim))[-1] for arch in cases for dim in cases[arch]]
+        print(json.dumps([[str(row), row.share, row.problems] for row in rows]))
+    """)
+    assert [line for line, share, problems in rows if problems or not 0.1 < share <= 0.8] == []
+
+
+def test_every_amd_tile_compiles_and_fits_shared_memory():
+    rows = compiling("""
+        import json
+        from benchmarks.kernel_assembly import attention_rows, gemm_rows
+        from rocm_boost.hardware.architectures import family
+        from rocm_boost.ops.tiles import attention_tiles
+
+        rows = []
+        for arch in ("gfx1151", "gfx1201", "gfx942"):
+            # Each tile once, at the widest head dim that it serves.
+            widest = {
+                tile: (dim, slice(index, index + 1))
+                for dim in range(16, 257)
+                for index, tile in enumerate(attention_tiles(family(arch), dim))
+            }
+            for dim, one in widest.values():
+                rows += attention_rows(arch, dim, candidates=one, compare=False)
+        for arch in ("gfx1151", "gfx942", "gfx1250"):
+            rows += gemm_rows(arch, candidates=slice(None))
+        rows += [*gemm_rows("gfx1201"), *gemm_rows("gfx950")]
+        print(json.dumps([[str(row), row.problems] for row in rows]))
+    """)
+    assert len(rows) > 20
+    assert [line for line, problems in rows if problems] == []
+
+
+def test_lengths_select_no_compiled_variant_on_amd():
+    counts = compiling("""
+        import json
+        import torch
+        from benchmarks.amd_compile import variant
+        from rocm_boost.ops import attention, gemm, tiles
+
+        def empty(*shape):
+            return torch.empty(shape, dtype=torch.bfloat16)
+
+        def dense(x, spans=None):
+            band = attention.band(False, (x.numel() // 216, None))
+            tile = tiles.attention_tiles("RDNA 4", 72)[0]
+            return attention.plan(x, x, x, x, spans, x.numel() // 216, 0.1, *band, tile, "RDNA 4")
+
+        def linear(m):
+            tile = tiles.gemm_tiles("RDNA 4")[0]
+            return gemm.plan(empty(m, 72), empty(40, 72), None, empty(m, 40), tile)
+
+        starts = torch.zeros(2000, dtype=torch.int32)
+        plans = [
+            lambda n: dense(empty(1, 3, n, 72)),
+            lambda n: dense(empty(1, n, 3, 72).transpose(1, 2)),
+            lambda n: dense(empty(1, 3, 72, n).mT.contiguous()),
+            lambda n: dense(empty(n, 3, 72), (starts[n : 2 * n],) * 4),
+            linear,
+        ]
+        launches = [[plan(n) for n in (1, 2, 16, 17, 128, 999)] for plan in plans]
+        variants = [{variant("gfx1201", x.kernel, *x.args) for x in row} for row in launches]
+        print(json.dumps([len(row) for row in variants]))
+    """)
+    assert counts == [1] * 5
