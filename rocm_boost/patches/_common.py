@@ -54,11 +54,14 @@ def no_triton(device: Device) -> str | None:
 
 
 def too_large(device: Device, *operands: int) -> str | None:
-    """Whether a tile overflows shared memory, given the 16-bit operands it holds at once."""
+    """Whether a tile overflows shared memory, given the 16-bit operands it holds at once.
+
+    The compiler has the last word: a tile that passes here and still does not fit fails to launch.
+    """
     needed, limit = 2 * sum(operands), architectures.shared_memory(device.arch)
     if needed <= limit:
         return None
-    return f"the tile needs {needed // 1024} KiB of shared memory, and there are {limit // 1024}"
+    return f"the tile needs about {needed // 1024} KiB of shared memory, of {limit // 1024}"
 
 
 def padded(head_dim: int) -> int:

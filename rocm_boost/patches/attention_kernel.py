@@ -74,10 +74,13 @@ def _prepare_sdpa(facts: Attention, values: Values) -> Runner:
 
 
 def _prepare_packed(facts: Prefill, values: Values) -> Runner:
+    import torch
+
     from rocm_boost.ops.attention import packed_attention
 
     tile = _tile(values)
 
+    @torch.no_grad()  # The hosts' kernels take tensors that want gradients, and give none.
     def run(launch: Launch) -> Any:
         window: tuple[int | None, int | None] = (None, None)
         if facts.windowed:  # The hosts write "no bound" as 0.
@@ -87,7 +90,7 @@ def _prepare_packed(facts: Prefill, values: Values) -> Runner:
             launch["Q"],
             launch["K"],
             launch["V"],
-            launch["B_Start_Loc"],
+            launch["B_Start_Loc"][: facts.sequences],  # It may be part of a longer buffer.
             launch["B_Seqlen"],
             facts.longest,
             out=launch["Out"],

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _ARGUMENTS = {"block_m": "BLOCK_M", "block_n": "BLOCK_N", "cache_block": "BLOCK_SIZE"}
 _NARROW = Upstream("the host already launches a narrow tile")
 
-_PACKED_TILES: list[Values] = [{"block_n": width} for width in (32, 16, 64)]
-_TEXT_TILES: list[Values] = [
+PACKED_TILES: list[Values] = [{"block_n": width} for width in (32, 16, 64)]
+TEXT_TILES: list[Values] = [
     {"block_m": queries, "block_n": keys, "cache_block": cached}
     for queries, keys, cached in ((64, 32, 16), (64, 32, 32), (128, 32, 32), (32, 32, 16))
 ]
@@ -42,9 +42,8 @@ def _fits(call: Prefill, values: Values) -> str | None:
     tile = _narrowed(call, values)
     if tile == call.tile:
         return Moot("the host's tile is no wider than that")
-    if tile["block_n"] > tile["block_m"]:  # The causal loops step whole key tiles per query tile.
-        return "block_n is larger than block_m"
-    return too_large(call.device, tile["block_n"] * padded(call.head_dim))
+    # Queries, keys and values take turns in shared memory.
+    return too_large(call.device, max(tile.values()) * padded(call.head_dim))
 
 
 def _prepare(facts: Prefill, values: Values) -> Runner:
@@ -66,7 +65,7 @@ PATCH = Patch(
         Site(
             seams.VLLM_ENCODER_PREFILL,
             _guard,
-            lambda _: _PACKED_TILES,
+            lambda _: PACKED_TILES,
             _prepare,
             RDNA3_PLUS,
             fits=_fits,
@@ -75,7 +74,7 @@ PATCH = Patch(
         Site(
             seams.VLLM_TEXT_PREFILL,
             _guard,
-            lambda _: _TEXT_TILES,
+            lambda _: TEXT_TILES,
             _prepare,
             fits=_fits,
             predict=upstream_if(r"\bon_rdna\(\)", RDNA3_PLUS, _NARROW),
@@ -83,7 +82,7 @@ PATCH = Patch(
         Site(
             seams.SGLANG_VISION_PREFILL,
             _guard_sglang,
-            lambda _: _PACKED_TILES,
+            lambda _: PACKED_TILES,
             _prepare,
             fits=_fits,
         ),

@@ -26,17 +26,20 @@ if TYPE_CHECKING:
     from rocm_boost.routes.launch import Launch
 
 _TUNED = Upstream("vLLM already tunes this launch")
-_FIELDS = ("block_m", "tile", "warps", "stages", "waves_per_eu")
-# The first was timed on gfx1150. The others are near those that vLLM ships for other RDNA cards.
-_TILES = (
-    (64, 32, 4, 1, 4),
-    (128, 64, 8, 1, 0),
-    (128, 32, 8, 2, 0),
-    (64, 64, 4, 1, 0),
-    (64, 32, 4, 2, 0),
-    (32, 32, 4, 1, 0),
-    (64, 16, 8, 1, 0),
+
+
+def _tiles(*rows: tuple[int, ...]) -> list[Values]:
+    names = ("block_m", "tile", "warps", "stages", "waves_per_eu")
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+# The first was timed on gfx1150. The others are untimed here, and follow what vLLM chose for
+# gfx1100 and gfx1201: taller tiles for long prompts, and more warps for a wide head's registers.
+_UP_TO_128 = _tiles(
+    (64, 32, 4, 1, 4), (128, 32, 8, 2, 0), (128, 64, 8, 1, 0), (64, 64, 4, 1, 0), (64, 64, 4, 2, 0)
 )
+_WIDER = _tiles((64, 32, 8, 1, 0), (128, 32, 8, 1, 0), (64, 16, 8, 1, 0), (32, 32, 4, 1, 0))
+TILES = _UP_TO_128 + _WIDER
 
 
 def _guard(call: Prefill) -> str | None:
@@ -44,12 +47,18 @@ def _guard(call: Prefill) -> str | None:
     return cause or (_TUNED if call.tile["warps"] else None)
 
 
+def _candidates(call: Prefill) -> list[Values]:
+    tiles = _UP_TO_128 if call.head_dim <= 128 else _WIDER
+    return sorted(tiles, key=lambda tile: _fits(call, tile) is not None)
+
+
 def _fits(call: Prefill, values: Values) -> str | None:
-    rows, keys, width = int(values["block_m"]), int(values["tile"]), padded(call.head_dim)
+    rows, keys = int(values["block_m"]), int(values["tile"])
     if rows < call.heads // call.kv_heads:
         return "block_m is less than the query heads of one KV head"
-    in_flight = max(1, 2 * (int(values["stages"]) - 1)) * keys * width
-    return too_large(call.device, rows * width) or too_large(call.device, in_flight, rows * keys)
+    # The queries pass through before the loop. Only a pipelined loop holds keys and values at once.
+    in_loop = keys * min(2, int(values["stages"]))
+    return too_large(call.device, max(rows, in_loop) * padded(call.head_dim))
 
 
 def _prepare(facts: Prefill, values: Values) -> Runner:
@@ -87,7 +96,7 @@ PATCH = Patch(
         Site(
             seams.VLLM_UNIFIED,
             _guard,
-            lambda _: [dict(zip(_FIELDS, tile, strict=True)) for tile in _TILES],
+            _candidates,
             _prepare,
             frozenset({"gfx1150"}),
             fits=_fits,

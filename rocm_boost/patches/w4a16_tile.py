@@ -26,32 +26,32 @@ if TYPE_CHECKING:
 
 _TUNED = Upstream("vLLM already tunes this launch")
 _TUNED_ARCHS = frozenset({"gfx1151", "gfx1200", "gfx1201"})
-_UNTUNED_TILES = ((32, 64, 32), (64, 64, 32), (128, 128, 32))
-"""What vLLM launches, with 4 warps, on a card that it has no table for."""
 
 _TIMED_LAYERS = ((19456, 2560), (2560, 9728), (6144, 2560), (2560, 4096))
 """(N, K) of Qwen3-VL-4B's layers."""
-_TILES = ((64, 256, 64, 8), (128, 64, 64, 8), (64, 128, 64, 4), (128, 128, 64, 8), (64, 64, 64, 4))
-_DEFAULT_STAGES = 2  # Triton's own on AMD, which the timed tile kept.
+# The first was timed on gfx1150, with Triton's own two stages. The others are untimed here, and
+# follow what vLLM chose for prefill on gfx1151 and gfx1201.
+TILES: list[Values] = [
+    {"block_m": m, "block_n": n, "block_k": 64, "warps": warps, "stages": 2, "waves_per_eu": 0}
+    for m, n, warps in ((64, 256, 8), (128, 64, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4))
+]
+
+
+def _untuned_tile(m: int) -> Values:
+    """What vLLM launches on a card that it has no table for. A table may use these at other M."""
+    rows, columns = (32, 64) if m <= 32 else (64, 64) if m <= 64 else (128, 128)
+    return {"block_m": rows, "block_n": columns, "block_k": 32, "warps": 4}
 
 
 def _guard(call: Matmul) -> str | None:
-    tile = (call.tile["block_m"], call.tile["block_n"], call.tile["block_k"])
-    untuned = tile in _UNTUNED_TILES and call.tile["warps"] == 4
+    untuned = call.tile == _untuned_tile(call.m)
     return call.unusual or not_half(call.dtype) or (None if untuned else _TUNED)
 
 
 def _candidates(call: Matmul) -> list[Values]:
     return [
-        {
-            "block_m": rows,
-            "block_n": columns,
-            "block_k": max(16, math.gcd(depth, call.group_size)),
-            "warps": warps,
-            "stages": _DEFAULT_STAGES,
-            "waves_per_eu": 0,
-        }
-        for rows, columns, depth, warps in _TILES
+        {**tile, "block_k": max(16, math.gcd(int(tile["block_k"]), call.group_size))}
+        for tile in TILES
     ]
 
 
@@ -59,7 +59,9 @@ def _fits(call: Matmul, values: Values) -> str | None:
     rows, columns, depth = (int(values[f"block_{side}"]) for side in "mnk")
     if call.group_size % depth:  # The kernel loads one scale for each step along K.
         return f"block_k={depth} does not divide the group size, {call.group_size}"
-    return too_large(call.device, rows * depth * max(1, int(values["stages"]) - 1), columns * depth)
+    # An upper bound: for a few tiles the compiler keeps the weights in registers.
+    prefetched = rows * (int(values["stages"]) - 1)
+    return too_large(call.device, max(rows, prefetched + columns) * depth)
 
 
 def _prepare(facts: Matmul, values: Values) -> Runner:

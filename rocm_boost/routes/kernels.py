@@ -11,10 +11,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from rocm_boost.hardware import devices
 from rocm_boost.patching.records import Moved
 from rocm_boost.patching.router import Router
-from rocm_boost.patching.swaps import Swaps, find
+from rocm_boost.patching.swaps import Factory, Swaps, find
 from rocm_boost.routes.facts import Matmul, Prefill, dtype_name
 from rocm_boost.routes.launch import Kernel, Launch, argument_names, intercept
 from rocm_boost.tuning.conditions import is_batch_invariant
@@ -25,7 +27,10 @@ _PLAIN_ATTENTION = re.compile(
     r"|BLOCK_(M|N|DMODEL|DMODEL_TAIL)|HEAD_STRIDE_ALIGNED_8"
     r"|IS_CAUSAL|SLIDING_WINDOW_[QK]|USE_SINKS|SINKS_BIAS_KEY0"
 )
+_PAST_THE_WINDOW = ("USE_PER_SEQ_CAUSAL", "USE_MM_PREFIX", "USE_R_SWA")
+_QUANTISED = "a quantised cache or output"
 _BATCH_INVARIANT = "batch-invariant mode"
+_UNKNOWN_GRID = "a grid that we do not know"
 _LONGEST_DECODE = 16
 """Speculative decoding verifies several tokens of a sequence in one step."""
 
@@ -35,56 +40,52 @@ def at_packed_prefill(module: ModuleType, swaps: Swaps, router: Router) -> None:
     names = argument_names(module, "_fwd_kernel")
     unknown = [name for name in names if not _PLAIN_ATTENTION.fullmatch(name)]
     # Later releases multiply the scale by log2(e) in the launcher, and use exp2 in the kernel.
-    in_base_two = "exp2" in _names_used(find(module, "_fwd_kernel.fn"))
+    in_kernel = _names_used(find(module, "_fwd_kernel.fn"))
     rescaled = "RCP_LN2" in _names_used(find(module, "context_attention_fwd"))
-    unknown += ["a scale that we cannot read"] * (in_base_two != rescaled)
+    if in_kernel & {"exp", "exp2"} != {"exp2" if rescaled else "exp"}:
+        unknown.append("a scale that we cannot read")
     spec = Kernel(
         inputs=("Q", "K", "V"),
         output="Out",
-        shaped=("Q", "B_Seqlen", "V"),
+        shaped=("Q", "Out", "V"),
         constants=("BLOCK_M", "BLOCK_N", "IS_CAUSAL"),
         optional=("SLIDING_WINDOW_Q", "SLIDING_WINDOW_K", "USE_SINKS"),
         needs=("sm_scale", "B_Start_Loc", "B_Seqlen"),
         describe=functools.partial(
-            _packed_prefill, ", ".join(unknown), math.log(2) if in_base_two else 1.0
+            _packed_prefill, ", ".join(unknown), math.log(2) if rescaled else 1.0
         ),
     )
     intercept(module, "_fwd_kernel", spec, swaps, router)
 
 
-def _names_used(function: Any) -> tuple[str, ...]:
+def _names_used(function: Any) -> set[str]:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code.co_names if code else ()
+    return set(code.co_names if code else ())
 
 
 def _packed_prefill(unknown: str, scale_factor: float, launch: Launch) -> Prefill:
-    query, key, value = launch.inputs()
-    unequal = key.shape != value.shape or query.size(2) != key.size(2)
+    query, value, out = launch["Q"], launch["V"], launch["Out"]
+    # The grid is (sequences, heads, blocks of queries).
+    known_grid = not callable(launch.grid) and len(launch.grid) == 3
+    sequences, _, blocks = launch.grid if known_grid else (1, 1, 0)
     extras = (
         unknown,
         launch.get("USE_SINKS") and "sinks",
-        unequal and "unequal head dims",
-        callable(launch.grid) and "a grid that hides the longest sequence",
+        value.size(2) != query.size(2) and "unequal head dims",
+        (out.shape, out.dtype) != (query.shape, query.dtype) and "an output unlike the query",
         is_batch_invariant() and _BATCH_INVARIANT,
     )
     return Prefill(
-        **_batch(launch, query, key.size(1)),
+        **_queries(query, value.size(1)),
+        sequences=sequences,
+        longest=min(blocks * launch["BLOCK_M"], query.size(0)),
         causal=bool(launch["IS_CAUSAL"]),
         windowed=any(launch.get(f"SLIDING_WINDOW_{side}", 0) > 0 for side in "QK"),
         tile={"block_m": launch["BLOCK_M"], "block_n": launch["BLOCK_N"]},
+        unusual=None if known_grid else _UNKNOWN_GRID,
         extra=next(filter(None, extras), None),
         scale_factor=scale_factor,
     )
-
-
-def _batch(launch: Launch, query: Any, kv_heads: int) -> dict[str, Any]:
-    """The facts of a kernel whose grid is (sequences, heads, blocks of queries)."""
-    grid = launch.grid(launch.by_keyword()) if callable(launch.grid) else launch.grid
-    return {
-        **_queries(query, kv_heads),
-        "sequences": grid[0],
-        "longest": min(grid[2] * launch["BLOCK_M"], query.size(0)),
-    }
 
 
 def _queries(query: Any, kv_heads: int) -> dict[str, Any]:
@@ -99,7 +100,41 @@ def _queries(query: Any, kv_heads: int) -> dict[str, Any]:
     }
 
 
+class _Batch(threading.local):
+    longest: int | None = None
+    """The longest query of the prefill that this thread is about to launch."""
+
+
+_batch_at_hand = _Batch()
+_longest_at_hand = functools.partial(getattr, _batch_at_hand, "longest")
+
+
+def _telling_longest(launcher: Any, parameter: str) -> Factory:
+    """A paged kernel is never told its longest query, so its launcher is wrapped to tell us."""
+    parameters = list(inspect.signature(launcher).parameters)
+    if parameter not in parameters:
+        raise Moved(f"{launcher.__name__} no longer takes {parameter}")
+    position, is_compiling = parameters.index(parameter), torch.compiler.is_compiling
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def telling(*args: Any, **kwargs: Any) -> Any:
+            longest = args[position] if position < len(args) else kwargs.get(parameter)
+            if is_compiling() or type(longest) is not int or longest <= _LONGEST_DECODE:
+                return stock(*args, **kwargs)
+            _batch_at_hand.longest = longest
+            try:
+                return stock(*args, **kwargs)
+            finally:
+                _batch_at_hand.longest = None
+
+        return telling
+
+    return wrap
+
+
 def at_text_prefill(module: ModuleType, swaps: Swaps, router: Router) -> None:
+    telling = _telling_longest(find(module, "context_attention_fwd"), "max_input_len")
     spec = Kernel(
         inputs=("Q",),
         output="Out",
@@ -107,19 +142,23 @@ def at_text_prefill(module: ModuleType, swaps: Swaps, router: Router) -> None:
         constants=("BLOCK_M", "BLOCK_N", "BLOCK_SIZE", "SLIDING_WINDOW", "num_queries_per_kv"),
         optional=("USE_FP8", "CAUSAL"),
         describe=_text_prefill,
+        hint=_longest_at_hand,
     )
     intercept(module, "_fwd_kernel", spec, swaps, router)
+    swaps.attribute(module, "context_attention_fwd", telling, by_name=True)
 
 
 def _text_prefill(launch: Launch) -> Prefill:
     query = launch["Q"]
-    quantised = launch["K_cache"].dtype != query.dtype or launch.get("USE_FP8")
     causes = (
-        quantised and "fp8",
+        (launch["K_cache"].dtype != query.dtype or launch.get("USE_FP8")) and _QUANTISED,
         not callable(launch.grid) and "a grid that does not follow the tile",
+        is_batch_invariant() and _BATCH_INVARIANT,
     )
     return Prefill(
-        **_batch(launch, query, query.size(1) // launch["num_queries_per_kv"]),
+        **_queries(query, query.size(1) // launch["num_queries_per_kv"]),
+        sequences=launch["B_Seqlen"].size(0),
+        longest=_longest_at_hand(),
         causal=bool(launch.get("CAUSAL", True)),
         windowed=launch["SLIDING_WINDOW"] > 0,
         tile={
@@ -131,63 +170,45 @@ def _text_prefill(launch: Launch) -> Prefill:
     )
 
 
-class _Batch(threading.local):
-    longest: int | None = None
-    """The longest query of the prefill that this thread is about to launch."""
-
-
-_batch_at_hand = _Batch()
-
-
 def at_unified_attention(module: ModuleType, swaps: Swaps, router: Router) -> None:
-    """The kernel is never told its longest query, so the launcher is wrapped to tell us."""
-    parameters = list(inspect.signature(find(module, "unified_attention")).parameters)
-    if "max_seqlen_q" not in parameters:
-        raise Moved("unified_attention no longer takes max_seqlen_q")
+    telling = _telling_longest(find(module, "unified_attention"), "max_seqlen_q")
     spec = Kernel(
         inputs=("query_ptr",),
         output="output_ptr",
         shaped=("query_ptr", "seq_lens_ptr", "key_cache_ptr"),
         constants=("BLOCK_M", "BLOCK_Q", "TILE_SIZE", "SLIDING_WINDOW", "num_seqs"),
-        optional=("IS_3D", "USE_FP8", "USE_TD", "USE_CAUSAL"),
+        optional=("USE_FP8", "USE_TD", "USE_QQ_BIAS", "USE_CAUSAL", *_PAST_THE_WINDOW),
         describe=functools.partial(_unified_attention, module),
-        hint=functools.partial(getattr, _batch_at_hand, "longest"),
+        hint=_longest_at_hand,
     )
     split = hasattr(module, "kernel_unified_attention_2d")
     intercept(module, "kernel_unified_attention" + "_2d" * split, spec, swaps, router)
-    factory = functools.partial(_telling_longest, parameters.index("max_seqlen_q"))
-    swaps.attribute(module, "unified_attention", factory, by_name=True)
-
-
-def _telling_longest(position: int, stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def unified_attention(*args: Any, **kwargs: Any) -> Any:
-        longest = args[position] if position < len(args) else kwargs.get("max_seqlen_q")
-        if type(longest) is not int or longest <= _LONGEST_DECODE:
-            return stock(*args, **kwargs)
-        _batch_at_hand.longest = longest
-        try:
-            return stock(*args, **kwargs)
-        finally:
-            _batch_at_hand.longest = None
-
-    return unified_attention
+    swaps.attribute(module, "unified_attention", telling, by_name=True)
 
 
 def _unified_attention(module: ModuleType, launch: Launch) -> Prefill:
     query, cache = launch["query_ptr"], launch["key_cache_ptr"]
+    sequences, kv_heads = launch["num_seqs"], cache.size(2)
+    causal, windowed = bool(launch.get("USE_CAUSAL", True)), launch["SLIDING_WINDOW"] > 0
+    grid = (query.size(0) // launch["BLOCK_Q"] + sequences, kv_heads)
+    # The kernel zeroes the values outside the window of a tile's first query. Where another of
+    # its queries may see those, the result changes with the tile's height.
+    sees_past_window = windowed and (not causal or any(map(launch.get, _PAST_THE_WINDOW)))
     causes = (
-        (launch.get("IS_3D") or len(launch.grid) != 2) and "a split-KV launch",
-        (cache.dtype != query.dtype or launch.get("USE_FP8")) and "a quantised cache or output",
+        launch.grid != grid and f"a split-KV launch, or {_UNKNOWN_GRID}",
+        (cache.dtype != query.dtype or launch.get("USE_FP8")) and _QUANTISED,
         launch.get("USE_TD") and "tensor descriptors",
+        # The kernel reads a row of that bias for each row of the tile, with no bound.
+        launch.get("USE_QQ_BIAS") and "a tree of speculative tokens",
+        sees_past_window and "a sliding window that is not plainly causal",
         (getattr(module, "is_batch_invariant", False) or is_batch_invariant()) and _BATCH_INVARIANT,
     )
     return Prefill(
-        **_queries(query, cache.size(2)),
-        sequences=launch["num_seqs"],
-        longest=_batch_at_hand.longest or 0,
-        causal=bool(launch.get("USE_CAUSAL", True)),
-        windowed=launch["SLIDING_WINDOW"] > 0,
+        **_queries(query, kv_heads),
+        sequences=sequences,
+        longest=_longest_at_hand(),
+        causal=causal,
+        windowed=windowed,
         tile={"block_m": launch["BLOCK_M"], "warps": launch.get("num_warps", 0)},
         unusual=next(filter(None, causes), None),
     )
@@ -210,7 +231,7 @@ def _w4a16(launch: Launch) -> Matmul:
     m, n = launch["M"], launch["N"]
     blocks = (-(-m // launch["BLOCK_M"]), -(-n // launch["BLOCK_N"]))
     causes = (
-        launch.grid != blocks and "a grid that we do not know",
+        launch.grid != blocks and _UNKNOWN_GRID,
         is_batch_invariant() and _BATCH_INVARIANT,
     )
     return Matmul(

@@ -6,6 +6,7 @@ module's kernel global is replaced by a proxy that sees each launch.
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -30,8 +31,9 @@ class Kernel:
     """Tensors with the launch's data, which a trial looks at."""
     output: str
     shaped: tuple[str, str, str]
-    """Tensors whose shapes, with `constants` and `hint`, tell one launch from another. The dtypes
-    of the first and the last count too."""
+    """Tensors whose shapes and dtypes, with `constants`, `hint`, the grid and `num_warps`, tell one
+    launch from another. Launches that they do not tell apart share a plan, so `describe` must go
+    by nothing else."""
     constants: tuple[str, ...]
     describe: Callable[[Launch], Facts]
     optional: tuple[str, ...] = ()
@@ -123,6 +125,19 @@ def argument_names(module: ModuleType, name: str) -> list[str]:
     return list(kernel.arg_names)
 
 
+class _Transparent(wrapt.CallableObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
+    """wrapt's proxies refuse to be copied or pickled. Here that gives a stock kernel."""
+
+    def __copy__(self) -> Any:
+        return copy.copy(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+
 def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
     positions = {name: index for index, name in enumerate(names)}
     constants = operator.itemgetter(*spec.constants, *(n for n in spec.optional if n in positions))
@@ -146,10 +161,12 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
                 second.shape,
                 last.shape,
                 first.dtype,
+                second.dtype,
                 last.dtype,
                 first.get_device(),
                 values,
                 hint,
+                kwargs.get("num_warps"),
                 None if callable(grid) else grid,
             )
             plan = plans.get(signature, UNDECIDED)
@@ -163,7 +180,7 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
                 return plan(call)
         return _start(kernel, grid, args, kwargs)
 
-    class RoutedKernel(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
+    class RoutedKernel(_Transparent):
         def __getitem__(self, grid: Any) -> Any:
             hint = None if is_compiling() else hint_of()
             return kernel[grid] if hint is None else functools.partial(launch, grid, hint)
