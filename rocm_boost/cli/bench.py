@@ -1,22 +1,18 @@
-"""Compare stock with boosted calls, through the real hosts, on built-in examples."""
+"""`rocm-boost bench`: compare stock with boosted calls, through the real hosts."""
 
 from __future__ import annotations
 
 import argparse
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from rocm_boost import log, runtime, settings
-from rocm_boost.cli import console
+from rocm_boost import runtime, settings
+from rocm_boost.cli import bench_report, bench_rows, bench_settings, bench_table, console, workbench
+from rocm_boost.cli.bench_rows import Row
+from rocm_boost.hardware.devices import Device
 from rocm_boost.patches import PATCHES
-
-if TYPE_CHECKING:
-    from rocm_boost.cli.bench_rows import Row
-    from rocm_boost.hardware.devices import Device
-    from rocm_boost.patching.records import Patch
-
-INTERRUPTED = 130
+from rocm_boost.patching.records import Patch
+from rocm_boost.workloads import HostMissing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +35,6 @@ def _patch_name(text: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rocm_boost.cli import bench_report, bench_rows, bench_settings, bench_table, workbench
-    from rocm_boost.workloads import HostMissing
-
     names = list(dict.fromkeys(arguments.patches))
     by_name = {patch.name: patch for patch in PATCHES}
     patches = [by_name[name] for name in names] or [p for p in PATCHES if p.examples]
@@ -49,9 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     found: list[Row] = []
     code = 0
     # Before torch is imported: a patch that sets a variable cannot be taken back.
-    with workbench.stdout_to_stderr(), runtime.using(bench_settings.stock(user)):
-        for problem in user.problems:
-            log.warning("%s", problem)
+    with workbench.stdout_to_stderr(), workbench.patches_off(user):
         try:
             device = workbench.open_device()
         except HostMissing as missing:
@@ -62,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
                 found.append(row)  # noqa: PERF402 - An interrupt must keep the rows so far.
         except KeyboardInterrupt:
             console.error("interrupted; these are the results so far")
-            code = INTERRUPTED
+            code = workbench.INTERRUPTED
     words = [*names, "--json"] if arguments.json else names
     document = bench_report.document(device, user, words, found)
     if arguments.json:
@@ -73,9 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _compare(patches: Sequence[Patch], user: settings.Settings, device: Device) -> Iterator[Row]:
-    from rocm_boost.cli import bench_settings, workbench
-    from rocm_boost.cli.bench_example import Comparison
-    from rocm_boost.cli.bench_rows import Row
+    from rocm_boost.cli.bench_example import Comparison  # It imports torch.
 
     done, total = 0, sum(len(p.examples) for p in patches if p.name not in user.disabled)
     for patch in patches:

@@ -1,4 +1,4 @@
-"""The settings that `bench` switches between, and the evidence that a patch ran under them."""
+"""The settings under which `bench` runs a patch, and the evidence that it ran."""
 
 from __future__ import annotations
 
@@ -15,12 +15,6 @@ from rocm_boost.patching.records import Patch, State
 from rocm_boost.settings import Settings
 
 
-def stock(user: Settings) -> Settings:
-    return dataclasses.replace(
-        user, disabled=runtime.STOPPED.disabled, enabled=frozenset(), problems=()
-    )
-
-
 def boosted(user: Settings, patch: Patch, device: Device) -> Settings:
     """Only this patch, with no trial, and with the user's parameters."""
     # A CPU gets shapes far below any limit.
@@ -31,7 +25,6 @@ def boosted(user: Settings, patch: Patch, device: Device) -> Settings:
         enabled=frozenset({patch.name}),
         values={patch.name: {**user.set_for(patch.name), **lifted}},
         tuning=False,
-        log=None,  # Leaves the level to the `Witness`.
         problems=(),
     )
 
@@ -40,7 +33,7 @@ def default_states(user: Settings, patch: Patch, device: Device) -> dict[str | N
     """Each site's state on this card with no variable set. The key None has the patch's own."""
     others = frozenset(runtime.SCHEMA) - {patch.name}
     ledger.forget()
-    with runtime.using(Settings(disabled=others, arch=user.arch, home=user.home)):
+    with runtime.using(Settings(others, arch=user.arch, log=user.log, home=user.home)):
         found = states.describe(patch, [device] if device.arch else [])
     return {None: found["state"], **{site["name"]: site["state"] for site in found["sites"]}}
 
@@ -61,9 +54,8 @@ class Witness(logging.Filter):
         """Run the block boosted. Only the debug log tells why a call was declined."""
         log.forget()
         log.logger.addFilter(self)
-        log.logger.setLevel(logging.DEBUG)
         try:
-            with runtime.using(self._chosen):
+            with runtime.using(dataclasses.replace(self._chosen, log="debug")):
                 yield
                 seams = filter(None, map(ledger.seams.get, self._sites))
                 self._causes += [seam.reason for seam in seams if seam.state is not State.ON]

@@ -10,15 +10,28 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rocm_boost import workloads
+from rocm_boost import log, runtime, workloads
 from rocm_boost.hardware import architectures, devices
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.records import Example
+from rocm_boost.settings import Settings
 from rocm_boost.workloads import Job
+
+INTERRUPTED = 130
 
 # For this process alone, once torch has found no GPU. Triton reads the first as each kernel is
 # defined, and vLLM drops Triton where no driver is active, unless the GPUs look hidden on purpose.
 _INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+@contextlib.contextmanager
+def patches_off(user: Settings) -> Iterator[None]:
+    """Run stock, with the user's architecture, store and log level."""
+    off = runtime.STOPPED.disabled
+    with runtime.using(dataclasses.replace(user, disabled=off, enabled=frozenset(), problems=())):
+        for problem in user.problems:  # Here, and not again after each switch of settings.
+            log.warning("%s", problem)
+        yield
 
 
 def open_device() -> Device:

@@ -1,0 +1,110 @@
+"""`tune --export`, `--import` and `--reset`. Each says what it did, or raises StoreError."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rocm_boost.hardware.devices import Device
+from rocm_boost.patches import PATCHES
+from rocm_boost.patching import states
+from rocm_boost.tuning import store
+from rocm_boost.tuning.results import STOCK, Result, Way
+from rocm_boost.tuning.store import StoreError
+
+_LOCK_SECONDS = 10
+
+
+def export(path: Path) -> str:
+    kept = store.current()
+    # The file is replaced by renaming, which would put it in place of a link or a device.
+    target = Path(os.path.realpath(path))
+    if kept.folder and target == Path(os.path.realpath(kept.path)):
+        raise StoreError(f"cannot export to {path}: that is the store itself")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise StoreError(f"cannot export to {path}: it is not a regular file")
+    found = kept.load()
+    store.write_file(target, found.values())
+    return f"Exported {_count(len(found))} to {path}."
+
+
+def import_(path: Path, find_gpus: Callable[[], Sequence[Device]]) -> str:
+    offered = store.read_file(path)
+    for number, result in enumerate(offered, 1):
+        if cause := _invalid(result):
+            raise StoreError(f"cannot use {path}: result {number}: {cause}")
+    keys = {result.key for result in offered}
+    kept = store.current()
+    own = kept.load()
+    # What was measured here wins, and so does what went wrong here.
+    new = {
+        result.key: result.noting(*own[result.key].timings) if result.key in own else result
+        for result in offered
+        if result.key not in own or own[result.key].choice is None
+    }
+    kept.update(new.values())
+    lines = [f"Imported {_count(len(new))} from {path}."]
+    if len(keys) > len(new):
+        lines.append(f"Kept this machine's own for {_count(len(keys) - len(new))} in the file.")
+    if keys:
+        applying = sum(result.key in keys for result in states.measured(find_gpus()))
+        lines.append(f"Measured on this card and these versions: {applying} of {len(keys)}.")
+        if applying < len(keys):
+            lines.append("The others are stored, and not applied.")
+    return "\n".join(lines)
+
+
+def reset() -> str:
+    from filelock import FileLock
+
+    kept = store.current()
+    if kept.folder is None or not os.path.lexists(kept.path):
+        return "Nothing is stored."
+    path = kept.path
+    try:
+        with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+            try:
+                found = kept.load()
+            except StoreError as problem:
+                names = (path.with_name(f"results.set-aside-{n}.json") for n in itertools.count(1))
+                aside = path.rename(next(name for name in names if not os.path.lexists(name)))
+                return f"Set the store aside as {aside} ({problem})."
+            store.write_file(path, [])
+    except OSError as error:
+        raise StoreError(f"cannot reset {path}: {error.strerror or error}") from error
+    return f"Removed {_count(len(found))} from {path}."
+
+
+def is_unreadable() -> bool:
+    try:
+        store.current().load()
+    except StoreError:
+        return True
+    return False
+
+
+def _invalid(result: Result) -> str | None:
+    site = result.key.site
+    patches = {
+        patch.name: patch
+        for patch in PATCHES
+        if site in [each.seam.name for each in patch.sites] or (patch.variable and site == "torch")
+    }
+    if not patches:
+        return f"{site!r} is not a known site"
+
+    def invalid(way: Way) -> str | None:
+        if way.patch == STOCK.patch:
+            return "the stock call takes no parameters" if way.parameters else None
+        if way.patch not in patches or patches[way.patch].repair:
+            return f"{way.patch!r} is not a patch that is measured at {site}"
+        return patches[way.patch].invalid(dict(way.parameters))
+
+    ways = filter(None, (result.choice, *(timing.way for timing in result.timings)))
+    return next(filter(None, map(invalid, ways)), None)
+
+
+def _count(number: int) -> str:
+    return f"{number} result{'' if number == 1 else 's'}"
