@@ -5,6 +5,10 @@ keeps `sums`: each row's sum of weights, then its sums of weighted values for th
 columns. Triton resolves every test of a constant or of None while it compiles.
 """
 
+# Triton reads annotations as instructions to its compiler, so most arguments must have none.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
 from typing import NamedTuple
 
 import triton

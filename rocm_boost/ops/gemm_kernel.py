@@ -4,6 +4,10 @@ A layer's shape and strides are compile-time constants, so the compiler knows ev
 the main loop needs no mask. The number of rows never selects a compiled variant.
 """
 
+# Triton reads annotations as instructions to its compiler, so most arguments must have none.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

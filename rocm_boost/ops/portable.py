@@ -1,5 +1,9 @@
 """Arithmetic that means the same on every Triton backend, the CPU interpreter included."""
 
+# Triton reads annotations as instructions to its compiler, so most arguments must have none.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

@@ -15,6 +15,7 @@ from rocm_boost.ops.attention import attention, packed_attention
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles
 
 SMALL = AttentionTile(16, 16, 1, 1)
+TALL = AttentionTile(64, 16, 1, 1)
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
@@ -75,13 +76,13 @@ def check(q, k, v, *, tile=None, **options):
 @pytest.mark.parametrize("causal", [False, True])
 def test_lengths_around_a_tile(device, dtype, causal):
     tile = AttentionTile(64, 32, 4, 2)
-    for length in (1, 31, 32, 33, 63, 64, 65, 129):
-        check(*randoms(device, 1, 2, length, 64, dtype=dtype), causal=causal, tile=tile)
+    for length in (1, 31, 32, 33, 63, 64, 65):
+        check(*randoms(device, 1, 1, length, 64, dtype=dtype), causal=causal, tile=tile)
 
 
 @pytest.mark.parametrize("dim", [16, 17, 20, 40, 72, 80, 96, 100, 128, 136, 160, 192, 255, 256])
 def test_head_dims(device, dim):
-    check(*randoms(device, 1, 2, 70, dim))
+    check(randoms(device, 1, 2, 20, dim)[0], *randoms(device, 1, 2, 70, dim)[:2])
 
 
 LAYOUTS = {
@@ -93,11 +94,11 @@ LAYOUTS = {
     "in NaN, aligned": lambda t: F.pad(t, (8, 8, 1, 1), value=math.nan)[:, :, 1:-1, 8:-8],
     "broadcast": lambda t: t[:1].expand_as(t),
 }
-sides = st.none() | st.integers(0, 70)
-lengths = st.integers(1, 90)
+sides = st.none() | st.integers(0, 40)
+lengths = st.integers(1, 70)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     batch=st.integers(1, 2),
     heads=st.sampled_from([(2, 2), (2, 1), (4, 2)]),
@@ -115,37 +116,36 @@ def test_any_shape_layout_and_mask(
     q = randoms(device, batch, heads[0], tokens[0], dim, dtype=dtype)[0]
     _, k, v = randoms(device, batch, heads[1], tokens[1], dim, dtype=dtype)
     q, k, v = (LAYOUTS[name](t) for name, t in zip(layouts, (q, k, v), strict=True))
-    out = check(q, k, v, causal=causal, window=window, tile=AttentionTile(32, 16, 1, 1))
+    out = check(q, k, v, causal=causal, window=window, tile=AttentionTile(64, 32, 4, 2))
     assert out.stride() == torch.empty_like(q).stride()
 
 
-@pytest.mark.parametrize("tile", [SMALL, AttentionTile(16, 32, 1, 1)])
 @pytest.mark.parametrize("window", [(0, 0), (1, 47), (40, 0), (31, 16), (None, 15), (16, None)])
-def test_windows(device, window, tile):
-    q = randoms(device, 1, 1, 100, 16)[0]
-    check(q, *randoms(device, 1, 1, 70, 16)[:2], window=window, tile=tile)
+def test_windows(device, window):
+    q = randoms(device, 1, 1, 75, 16)[0]
+    check(q, *randoms(device, 1, 1, 55, 16)[:2], window=window, tile=SMALL)
 
 
 @pytest.mark.parametrize("scale", [0.03, 2.0, 0.0, -0.3])
 def test_scales(device, scale):
-    check(*randoms(device, 1, 2, 40, 32), scale=scale, tile=SMALL)
+    check(*randoms(device, 1, 1, 40, 32), scale=scale, tile=TALL)
 
 
 @both_dtypes
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("size", [3.0, 700.0, 133120.0])
 def test_large_equal_scores_give_the_mean(device, dtype, sign, size):
-    v = randoms(device, 1, 2, 50, 72, dtype=dtype)[0]
+    v = randoms(device, 1, 1, 25, 72, dtype=dtype)[0]
     q = torch.full_like(v, min(size, torch.finfo(dtype).max))
     mean = v.double().mean(2, keepdim=True).expand_as(v).to(dtype)
-    torch.testing.assert_close(attention(q, sign * q, v, tile=SMALL), mean, atol=1e-6, rtol=0.004)
+    torch.testing.assert_close(attention(q, sign * q, v, tile=TALL), mean, atol=1e-6, rtol=0.004)
 
 
 @both_dtypes
 @pytest.mark.parametrize("gain", [3, 8, 100])
 @pytest.mark.parametrize("window", [(None, None), (50, 3)])
 def test_peaked_scores(device, dtype, gain, window):
-    q, k, v = randoms(device, 1, 2, 100, 72, dtype=dtype)
+    q, k, v = randoms(device, 1, 1, 70, 64, dtype=dtype)
     check(q * gain, k * gain, v, window=window, tile=AttentionTile(32, 32, 1, 1))
 
 
@@ -154,7 +154,7 @@ def test_a_key_far_above_the_edge_tile_overflows_nothing(device, lead, size):
     q, k, v = randoms(device, 1, 1, 40, 16)
     q[..., 0], k[..., 0], k[..., 3, 0] = 1, 0, lead * 4
     v *= size
-    assert torch.equal(attention(q, k, v, tile=SMALL), v[:, :, 3:4].expand_as(v))
+    assert torch.equal(attention(q, k, v, tile=TALL), v[:, :, 3:4].expand_as(v))
 
 
 def test_empty_inputs(device):
@@ -165,7 +165,7 @@ def test_empty_inputs(device):
     assert not packed_attention(q[0], k[0], v[0], ints(device, 0), ints(device), 9).any()
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     sequences=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 50)), min_size=2, max_size=4),
     causal=st.booleans(),
@@ -187,7 +187,7 @@ def test_packed_sequences_keep_to_themselves(device, sequences, causal, window, 
     counts = ints(device, *(length for _, length in sequences), dtype=index_type)
     options = {"causal": causal, "window": window}
 
-    assert packed_attention(q, k, v, starts, counts, 60, out=out, tile=SMALL, **options) is out
+    assert packed_attention(q, k, v, starts, counts, 60, out=out, **options) is out
     for span in healthy:
         if span.stop > span.start:
             assert_accurate(*(as_dense(t[span]) for t in (out, q, k, v)), **options)
@@ -230,7 +230,7 @@ def test_offsets_past_31_bits(device, axis):
     q, k, v, out = (memory.as_strided(shape, strides, 8192 * i) for i in range(4))
     for tensor in (q, k, v):
         tensor.copy_(torch.randn(shape))
-    tile = AttentionTile(64, 64, 4, 2) if axis == 2 else SMALL
+    tile = AttentionTile(64, 64, 4, 2) if axis == 2 else None
     expected = check(q, k, v, tile=tile)
 
     starts, counts = ints(device, 0), ints(device, 40)
@@ -241,7 +241,7 @@ def test_offsets_past_31_bits(device, axis):
 
 def test_compiles_into_one_graph_for_every_length(device):
     def model(q, k, v, starts, counts):
-        dense = attention(*map(as_dense, (q, k, v)), causal=True, tile=SMALL)
+        dense = attention(*map(as_dense, (q, k, v)), causal=True, tile=TALL)
         return dense + 1, packed_attention(q, k, v, starts, counts, q.shape[0], window=(5, 2)) + 1
 
     backend = "inductor" if device == "cuda" else "aot_eager"

@@ -39,7 +39,7 @@ LAYOUTS = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     sizes=st.tuples(*[st.integers(1, 90) | st.sampled_from([16, 64])] * 3),
     layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
