@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+DEMO_VENV := .venv-demo
 
 BIN := $(VENV)/bin
 PINS := tests/requirements
@@ -10,7 +11,7 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Trust the system's certificates, so that uv also works behind a proxy or a mirror.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: test lint
+.PHONY: test lint demo
 
 test: lint
 	$(BIN)/pytest -n $(WORKERS) --durations=10 $(PYTEST_ARGS)
@@ -19,6 +20,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+demo:
+	@$(PYTHON) examples/prepare.py $(DEMO_VENV)
+	@$(DEMO_VENV)/bin/python examples/demo.py
 
 # pip installs torch because it honours a local choice of build, such as a CPU wheel.
 # PyPI's own Linux build does not import without its CUDA libraries, hence the second try.
