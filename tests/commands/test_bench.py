@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+from xml.etree import ElementTree
 
 import diffusers.models.attention_dispatch  # noqa: F401 - Before the stand-in GPU appears.
 import pytest
@@ -133,6 +134,23 @@ def test_every_json_key_is_documented(command, gpu):
     entry, text = first(document), DOCS.read_text(encoding="utf-8")
     keys = {*document, *document["device"], *document["versions"], *entry, *entry["stock"]}
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_the_chart_draws_what_bench_prints(command, two_examples, tmp_path):
+    files = [tmp_path / "amd.json", tmp_path / "other.json"]
+    with stand_in_gpu("gfx1201"):
+        files[0].write_text(json.dumps(command("--json")), encoding="utf-16")
+    script.seconds["boosted"] = 0.024
+    with stand_in_gpu("A & B", hip=None):
+        files[1].write_text(json.dumps(command("--json")))
+    rig.run(rig.ROOT / "benchmarks" / "chart.py", args=[*files, "--output", tmp_path / "c.svg"])
+    picture = ElementTree.parse(tmp_path / "c.svg").getroot()
+    expected = {"Stand-in gfx1201 (gfx1201)", "Stand-in A & B (not an AMD GPU)", "1.50x", "0.50x"}
+    assert expected <= set(picture.itertext())
+    _, gain, _, loss, _ = picture.findall("{*}rect")
+    assert float(loss.get("x")) + float(loss.get("width")) == pytest.approx(
+        float(gain.get("x")), abs=0.2
+    )
 
 
 def test_the_table_fits_a_terminal_and_shows_a_loss(command, gpu):
