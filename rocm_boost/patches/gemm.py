@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import csv
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost import installed, settings
+from rocm_boost import installed, log, settings
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import GemmTile, gemm_tiles
 from rocm_boost.patches._common import STAGES, WARPS, block, no_triton, not_half, too_large
@@ -33,6 +33,8 @@ def _no_aiter() -> str | None:
 def _not_for_aiter(call: Matmul) -> str | None:
     if max(call.m * call.k, call.m * call.n, call.n * call.k) >= _AITER_MAX_ELEMENTS:
         return "an operand is too large for aiter"
+    if not (call.device.is_gpu or call.device.simulated_arch):
+        return "aiter needs a GPU"
     return _no_aiter()
 
 
@@ -44,12 +46,16 @@ def _candidates(call: Matmul) -> list[Values]:
     tiles = gemm_tiles(devices.kernel_target(call.device.index))
     ours: list[Values] = [{"backend": "triton", **tile._asdict()} for tile in tiles]
     asked_for_ours = settings.current.set_for(_NAME).get("backend") == "triton"
-    return ours if asked_for_ours or _not_for_aiter(call) else [{"backend": "aiter"}, *ours]
+    aiter: Values = {"backend": "aiter"}
+    # Listed even where it cannot run, so that a stored result that names it is still understood.
+    return [*ours, aiter] if asked_for_ours or _not_for_aiter(call) else [aiter, *ours]
 
 
-def _tile(values: Values) -> GemmTile | None:
-    known = all(name in values for name in GemmTile._fields)
-    return GemmTile(*(int(values[name]) for name in GemmTile._fields)) if known else None
+def _tile(call: Matmul, values: Values) -> GemmTile:
+    """Values that chose aiter have no tile, though the user may turn them to our GEMM."""
+    first = gemm_tiles(devices.kernel_target(call.device.index))[0]
+    chosen = {**first._asdict(), **settings.current.set_for(_NAME), **values}
+    return GemmTile(*(int(chosen[name]) for name in GemmTile._fields))
 
 
 def _fits(call: Matmul, values: Values) -> str | None:
@@ -57,37 +63,42 @@ def _fits(call: Matmul, values: Values) -> str | None:
         return Moot("gemm.backend is torch")
     if values["backend"] == "aiter":
         return _not_for_aiter(call)
-    tile = _tile(values)
-    if tile is None or tile in gemm_tiles(devices.kernel_target(call.device.index)):
+    tile = _tile(call, values)
+    if tile in gemm_tiles(devices.kernel_target(call.device.index)):
         return no_triton(call.device)
     step = (tile.block_m + tile.block_n) * tile.block_k
     return no_triton(call.device) or too_large(call.device, step * max(1, tile.stages - 1))
 
 
+@functools.cache
+def _import_tgemm() -> Any:
+    """aiter's GEMM, or the error in its place: the import is too slow to repeat when it fails."""
+    try:
+        from aiter.tuned_gemm import tgemm
+    except Exception as error:
+        if devices.is_out_of_memory(error):
+            raise
+        # Said here, under the topic of any failure of this patch, since a trial would not say it.
+        log.warn_once(("failed", _NAME), "gemm cannot import aiter (%s)", log.summary(error))
+        return error
+    return tgemm
+
+
 def _prepare(facts: Matmul, values: Values) -> Runner:
     if values["backend"] == "aiter":
-        # Not before the first call that it takes: importing it is slow, and may compile.
-        from aiter.tuned_gemm import tgemm
-
+        tgemm = _import_tgemm()  # Not before the first call that it takes: it may compile.
+        if isinstance(tgemm, Exception):
+            raise tgemm
         return lambda call: tgemm.mm(call.x, call.weight, call.bias)
 
     from rocm_boost.ops.gemm import linear
 
-    tile = _tile(values)
+    tile = _tile(facts, values)
 
     def run(call: LinearCall) -> Any:
         return linear(call.x, call.weight, call.bias, tile=tile)
 
     return run
-
-
-def _aiter_has_rows(arch: str) -> bool:
-    root = installed.folder("aiter")
-    for table in root.glob("configs/**/*bf16_tuned_gemm*.csv") if root else ():
-        with table.open(encoding="utf-8", errors="replace", newline="") as file:
-            if any(row.get("gfx") == arch for row in csv.DictReader(file)):
-                return True
-    return False
 
 
 def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
@@ -100,7 +111,7 @@ def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
         return None
     if no_aiter:
         return Verdict(State.TRIAL, no_aiter)
-    if not _aiter_has_rows(arch):
+    if not installed.aiter_has_rows(arch):
         return Verdict(State.ON, f"{expected.reason}, but aiter has no tuned rows for it")
     return None
 

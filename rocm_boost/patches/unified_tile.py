@@ -35,11 +35,10 @@ def _tiles(*rows: tuple[int, ...]) -> list[Values]:
 
 # The first was timed on gfx1150. The others are untimed here, and follow what vLLM chose for
 # gfx1100 and gfx1201: taller tiles for long prompts, and more warps for a wide head's registers.
-_UP_TO_128 = _tiles(
+UP_TO_128 = _tiles(
     (64, 32, 4, 1, 4), (128, 32, 8, 2, 0), (128, 64, 8, 1, 0), (64, 64, 4, 1, 0), (64, 64, 4, 2, 0)
 )
-_WIDER = _tiles((64, 32, 8, 1, 0), (128, 32, 8, 1, 0), (64, 16, 8, 1, 0), (32, 32, 4, 1, 0))
-TILES = _UP_TO_128 + _WIDER
+WIDER = _tiles((64, 32, 8, 1, 0), (128, 32, 8, 1, 0), (64, 16, 8, 1, 0), (32, 32, 4, 1, 0))
 
 
 def _guard(call: Prefill) -> str | None:
@@ -48,7 +47,7 @@ def _guard(call: Prefill) -> str | None:
 
 
 def _candidates(call: Prefill) -> list[Values]:
-    tiles = _UP_TO_128 if call.head_dim <= 128 else _WIDER
+    tiles = UP_TO_128 if call.head_dim <= 128 else WIDER
     return sorted(tiles, key=lambda tile: _fits(call, tile) is not None)
 
 

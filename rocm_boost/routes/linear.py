@@ -19,6 +19,7 @@ from rocm_boost.patching.swaps import Swaps, expect_parameters, find
 from rocm_boost.routes import context
 from rocm_boost.routes.facts import Matmul, dtype_name
 from rocm_boost.routes.seams import SGLANG_TGEMM_VARIABLE
+from rocm_boost.tuning.conditions import is_batch_invariant
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 HostPath = Callable[[Tensor, Tensor, Tensor | None], bool]
@@ -112,8 +113,10 @@ def _eager_route(router: Router, host_path: HostPath, *, compiled: bool) -> Rout
                 weight.shape,
                 x.dtype,
                 weight.dtype,
-                bias is not None and (bias.shape, bias.dtype),
+                bias is not None and (bias.shape, bias.dtype, bias.stride(), bias.device),
                 x.get_device(),
+                x.is_meta,
+                weight.device,
                 x.is_contiguous() and weight.is_contiguous(),
                 is_any_autocast_on() and context.autocast_dtype(x),
                 compiled,
@@ -142,7 +145,11 @@ def _oddity(host_path: HostPath, x: Tensor, weight: Tensor, bias: Tensor | None)
         return "mixed dtypes"
     if context.autocast_dtype(x) not in (None, x.dtype):
         return "autocast to another dtype"
-    if not (x.is_contiguous() and weight.is_contiguous()):
+    if weight.device != x.device or (bias is not None and bias.device != x.device):
+        return "mixed devices"
+    if not (
+        x.is_contiguous() and weight.is_contiguous() and (bias is None or bias.is_contiguous())
+    ):
         return "an operand is not contiguous"
     return "SGLang's own FlyDSL path takes it" if host_path(x, weight, bias) else None
 
@@ -159,6 +166,8 @@ def _facts(
 ) -> Matmul:
     if os.environ.get(SGLANG_TGEMM_VARIABLE):
         unusual = f"{SGLANG_TGEMM_VARIABLE} is set"
+    elif is_batch_invariant():  # The backend, and aiter's kernel, change with M.
+        unusual = "batch-invariant mode"
     device = devices.get(index)
     return Matmul(device, dtype_name(dtype), m, n, k, bias, unusual=unusual, compiled=compiled)
 
@@ -183,13 +192,13 @@ def _is_wanted(seam: str, index: int, dtype: torch.dtype, n: int, k: int, bias: 
 
 
 @functools.cache
-def _route_for(seam: str) -> Route:
-    return _eager_route(routers[seam], _never, compiled=True)
+def _route_for(router: Router) -> Route:
+    return _eager_route(router, _never, compiled=True)
 
 
 @torch.library.custom_op("rocm_boost::routed_linear", mutates_args=())
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, seam: str) -> Tensor:
-    output = _route_for(seam)(x, weight, bias)
+    output = _route_for(routers[seam])(x, weight, bias)
     return (LinearCall(x, weight, bias).stock() if output is None else output).contiguous()
 
 

@@ -88,7 +88,9 @@ def test_vllm_text(tile, case, device):
     check_narrowed(TEXT, tile, case, device)
 
 
-@pytest.mark.parametrize(("tile", "case"), list(every(unified_tile.TILES, UNIFIED_CASES)))
+@pytest.mark.parametrize(
+    ("tile", "case"), list(every(unified_tile.UP_TO_128 + unified_tile.WIDER, UNIFIED_CASES))
+)
 def test_vllm_unified(tile, case, device):
     launch = run_with("unified-tile", UNIFIED, tile, case, device)
     ran = [launch[name] for name in ("BLOCK_M", "TILE_SIZE", "num_warps", "num_stages")]
