@@ -34,7 +34,7 @@ class Plan:
         except _NotNow:
             cause = None
         except Exception as error:
-            if devices.is_out_of_memory(error):
+            if _is_the_programs(error):
                 raise
             cause = log.summary(error)
         else:
@@ -61,6 +61,11 @@ class Plan:
                 way, seam = plan._choice.way, member.site.seam.name
                 log.info_once(way.patch, "%s took effect at %s", way, seam)
         return result
+
+
+def _is_the_programs(error: Exception) -> bool:
+    # Gradient checkpointing ends a recomputation by raising from inside its last operation.
+    return devices.is_out_of_memory(error) or type(error).__name__ == "_StopRecomputationError"
 
 
 class _NotNow(Exception):
