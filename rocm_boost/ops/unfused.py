@@ -26,22 +26,23 @@ def unfused_attention(
     Without gradients, memory is linear in the token count. `rows=None` takes all queries at once,
     which a tracer needs: a loop would tie its graph to one length.
     """
-    _check(query, key, value, mask, dropout_p)
+    _check(query, key, value, mask, dropout_p, grouped)
     with _without_autocast(query.device.type):
         wide = torch.promote_types(query.dtype, torch.float32)
-        key, value = key.to(wide), value.to(wide)
+        # Contiguous, or each product would copy them again.
+        key, value = (
+            t.to(wide, memory_format=torch.contiguous_format).contiguous() for t in (key, value)
+        )
         if grouped:
             key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
             value = value.repeat_interleave(query.size(-3) // value.size(-3), -3)
         factor = 1 / math.sqrt(query.size(-1)) if scale is None else scale
-        if rows is None or query.size(-2) <= rows:
+        if rows is None:
             whole = _attend(query.to(wide) * factor, key, value, mask, dropout_p, causal, 0)
             return whole.to(query.dtype)
 
-        # Otherwise each product would copy them again.
-        key, value = key.contiguous(), value.contiguous()
         output = None
-        for start in range(0, query.size(-2), rows):
+        for start in range(0, max(query.size(-2), 1), rows):
             part = slice(start, start + rows)
             shared = mask is None or mask.ndim < 2 or mask.size(-2) == 1
             piece = _attend(
@@ -74,10 +75,10 @@ def _attend(
     if causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device)
         scores.masked_fill_(future.triu_(first_row + 1), -math.inf)
-    if mask is not None and mask.dtype == torch.bool:
-        scores.masked_fill_(~mask, -math.inf)
-    elif mask is not None:
-        scores += mask
+    if mask is not None:
+        # Not in place, for under `vmap` the mask may be the only batched tensor.
+        mask = mask.expand(scores.shape)
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
     if (mask is None and not torch.compiler.is_compiling()) or scores.size(-1) == 0:
         return torch.dropout(scores.softmax(-1), dropout_p, train=True) @ value
@@ -91,13 +92,17 @@ def _attend(
 
 
 def _check(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, grouped: bool
 ) -> None:
     """Refuse what SDPA refuses and widening would hide."""
     if not (query.is_floating_point() and query.dtype == key.dtype == value.dtype):
         raise ValueError("query, key and value must have the same floating-point dtype")
+    if not query.device == key.device == value.device:
+        raise ValueError("query, key and value must be on the same device")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, not {dropout_p}")
+    if grouped and (query.size(-3) % key.size(-3) or query.size(-3) % value.size(-3)):
+        raise ValueError("the query's heads must be a multiple of the key's and the value's")
     if mask is None:
         return
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):

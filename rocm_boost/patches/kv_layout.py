@@ -22,14 +22,16 @@ def _guard(call: Attention) -> str | None:
 
 
 def _run(call: AttentionCall) -> Any:
+    from rocm_boost.ops.layout import laid_out_like
+
     try:
-        copies = [tensor.contiguous() for tensor in call.inputs()]
-        return call.sdpa(*copies)
+        output = call.sdpa(*(tensor.contiguous() for tensor in call.inputs()))
     except RuntimeError as error:
         if not devices.is_out_of_memory(error):
             raise
+    else:  # No extra copy: the host would make this one when it joins the heads.
+        return laid_out_like(call.query, output)
     # The copies are ours, and the stock call may fit without them.
-    copies = []
     return call.stock()
 
 

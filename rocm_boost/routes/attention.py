@@ -15,7 +15,9 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from rocm_boost import installed
+from rocm_boost import installed, log, settings
+from rocm_boost.hardware import devices
+from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.records import Moved
 from rocm_boost.patching.router import Router
 from rocm_boost.patching.swaps import Swaps, expect_parameters, find
@@ -26,6 +28,7 @@ _SDPA = "scaled_dot_product_attention"
 _SPELLINGS = ("F", "nn.functional", "torch.nn.functional")
 _BACKEND_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _LATER_ARGUMENTS = ("enable_gqa", "return_lse", "_parallel_config")
+_PARALLEL_BACKWARD = "_native_attention_backward_op"
 
 
 def at_native_backend(module: ModuleType, swaps: Swaps, router: Router) -> None:
@@ -36,6 +39,8 @@ def at_native_backend(module: ModuleType, swaps: Swaps, router: Router) -> None:
         raise Moved("Diffusers has no native attention backend")
     expect_parameters(backends[native], _BACKEND_ARGUMENTS, _LATER_ARGUMENTS)
     swaps.item(backends, native, functools.partial(_routed_backend, router))
+    if _PARALLEL_BACKWARD in vars(module):
+        swaps.attribute(module, _PARALLEL_BACKWARD, functools.partial(_routed_backward, router))
 
 
 def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -56,7 +61,7 @@ def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..
     ) -> tuple[tuple[Any, ...], bool]:
         """SDPA's arguments, and whether they say all that the backend would do."""
         complete = not return_lse and _parallel_config is None
-        if attn_mask is not None and attn_mask.ndim == 2 and attn_mask.size(0) == query.size(0):
+        if attn_mask is not None and _is_key_mask(attn_mask, query, key):
             # Newer releases read this as one row for each batch entry, older ones for each query.
             complete = complete and not 1 < query.size(0) == query.size(1)
             attn_mask = attn_mask[:, None, None]
@@ -66,7 +71,7 @@ def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..
     def native_attention(*args: Any, **kwargs: Any) -> Tensor:
         try:
             sdpa_arguments, complete = arguments(*args, **kwargs)
-        except (TypeError, AttributeError):
+        except (TypeError, AttributeError, IndexError):
             output = None  # The host will say what is wrong with them.
         else:
             host_call = None if complete else functools.partial(stock, *args, **kwargs)
@@ -77,6 +82,29 @@ def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..
         return stock(*args, **kwargs) if output is None else output
 
     return native_attention
+
+
+def _is_key_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return False
+    return mask.size(0) == query.size(0) and mask.size(1) == key.size(1)
+
+
+def _routed_backward(router: Router, stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Context parallelism runs SDPA again for its gradients, so a repair is needed there too."""
+    seam, route = router.seam.name, eager_route(router, token_major=True)
+
+    @functools.wraps(stock)
+    def backward(ctx: Any, grad_out: Tensor, *args: Any, **kwargs: Any) -> Any:
+        host_call = functools.partial(stock, ctx, grad_out, *args, **kwargs)
+        # The gradient stands in for the inputs, which checkpointing lets only the host unpack.
+        if torch.compiler.is_compiling():
+            gradients = route_traced(seam, True, host_call, grad_out, grad_out, grad_out)
+        else:
+            gradients = route(host_call, grad_out, grad_out, grad_out)
+        return host_call() if gradients is None else gradients
+
+    return backward
 
 
 def at_direct_calls(module: ModuleType, swaps: Swaps, router: Router) -> None:
@@ -119,8 +147,25 @@ def _routed_sdpa(router: Router, functional: Any) -> Callable[..., Tensor]:
             output = functional.scaled_dot_product_attention(*args, **kwargs)
         return output
 
-    vars(scaled_dot_product_attention)["__prepare_scriptable__"] = lambda: _scriptable_sdpa
+    def when_scripted() -> Callable[..., Tensor]:
+        warn = functools.partial(_warn_of_unrepaired_script, router)
+        if settings.current.arch or settings.current.enabled:
+            warn([devices.get(devices.CPU)])
+        if not settings.current.arch:
+            devices.when_started(warn)
+        return _scriptable_sdpa
+
+    vars(scaled_dot_product_attention)["__prepare_scriptable__"] = when_scripted
     return scaled_dot_product_attention
+
+
+def _warn_of_unrepaired_script(router: Router, gpus: list[Device]) -> None:
+    archs = {gpu.arch for gpu in gpus}
+    repairs = (m for m in router.members if m.patch.repair)
+    needed = (m.patch.name for m in repairs if m.is_enabled or archs & m.site.gate)
+    if missed := [name for name in needed if name not in settings.current.disabled]:
+        message = "torch.jit.script keeps torch's own attention; without %s, output may be wrong"
+        log.warn_once("scripted", message, " and ".join(missed))
 
 
 def _scriptable_sdpa(

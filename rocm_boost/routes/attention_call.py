@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import threading
 import types
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,8 @@ from rocm_boost.routes.facts import Attention, dtype_name
 HOST_ONLY = "context parallelism, or another feature of the host's"
 _MATH_BYTES_PER_SCORE = 10  # Measured: the math kernel holds about 2.4 fp32 score matrices.
 _SLICE_ROWS = 1024
+# SDPA's backend switches are process-wide: overlapping threads would restore them wrongly.
+_switching_backends = threading.RLock()
 
 
 @dataclass(slots=True)
@@ -38,6 +42,8 @@ class AttentionCall:
     circumstance: str | None
     host_call: Callable[[], Tensor] | None = None
     """Set where the host does more than call SDPA, so that only it can make the call."""
+    unknown: Mapping[str, Any] | None = None
+    """Keywords of a later torch, which only SDPA itself can honour."""
 
     def stock(self) -> Tensor:
         return self.host_call() if self.host_call else self.sdpa(*self.inputs())
@@ -53,25 +59,28 @@ class AttentionCall:
             is_causal=self.causal,
             scale=self.scale,
             enable_gqa=self.grouped,
+            **(self.unknown or {}),
         )
 
     def unfused(self, rows: int | None) -> Tensor:
         """This call's result, without the fused kernel."""
         if self.circumstance in (context.WATCHED, HOST_ONLY):
             # Perturbed Attention Guidance, for one, works by catching the SDPA call.
+            return self._on_math_backend()
+        arguments = (*self.inputs(), self.mask, self.dropout_p, self.causal, self.scale)
+        if self.circumstance != context.TRACED or torch.compiler.is_compiling():
+            return unfused_attention(*arguments, self.grouped, rows=rows)
+        with warnings.catch_warnings():
+            # The sizes that it reads are fixed by the model, so a trace may keep them.
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+            return unfused_attention(*arguments, self.grouped, rows=None)
+
+    def _on_math_backend(self) -> Tensor:
+        if torch.compiler.is_compiling():
             with sdpa_kernel(SDPBackend.MATH):
                 return self.stock()
-        return unfused_attention(
-            self.query,
-            self.key,
-            self.value,
-            self.mask,
-            self.dropout_p,
-            self.causal,
-            self.scale,
-            self.grouped,
-            rows=None if self.circumstance == context.TRACED else rows,
-        )
+        with _switching_backends, sdpa_kernel(SDPBackend.MATH):
+            return self.stock()
 
     def cast(self) -> AttentionCall:
         """Make the tensors what autocast would hand to SDPA."""
@@ -154,13 +163,19 @@ class AttentionCall:
         return dataclasses.replace(self, query=self.query[:, :, : max(rows, 1)])
 
 
-def is_regular(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+def is_regular(query: Tensor, key: Tensor, value: Tensor, grouped: bool, heads_at: int = 1) -> bool:
     """Four dimensions, nothing broadcast, and one head dim."""
     if not query.ndim == key.ndim == 4 or key.shape != value.shape:
         return False
     if query.size(0) != key.size(0) or query.size(3) != key.size(3):
         return False
-    return query.size(1) == key.size(1) or (grouped and query.size(1) % key.size(1) == 0)
+    heads, kv_heads = query.size(heads_at), key.size(heads_at)
+    return heads == kv_heads or (grouped and kv_heads > 0 and heads % kv_heads == 0)
+
+
+def swap_layout(tensor: Tensor) -> Tensor:
+    """Between token-major and head-major. Like Diffusers, it refuses all but four dimensions."""
+    return tensor.permute(0, 2, 1, 3)
 
 
 def backend_is_chosen() -> bool:

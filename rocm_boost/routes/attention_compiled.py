@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rocm_boost.hardware import devices
+from rocm_boost.ops.layout import laid_out_like
 from rocm_boost.patching.router import REPAIR, routers
 from rocm_boost.routes import context
 from rocm_boost.routes.attention_call import (
@@ -21,6 +22,7 @@ from rocm_boost.routes.attention_call import (
     AttentionCall,
     backend_is_chosen,
     is_regular,
+    swap_layout,
 )
 from rocm_boost.routes.attention_eager import eager_route
 from rocm_boost.routes.facts import Attention, dtype_name
@@ -38,29 +40,32 @@ def route_traced(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    **unknown: object,
 ) -> Tensor | None:
     """Like the eager route: SDPA's arguments in, and None where the stock call should run."""
     circumstance = context.traced_circumstance(query, key, value, attn_mask)
-    if host_call is not None:
+    if host_call is not None or unknown:
         circumstance = HOST_ONLY
-    transposed = token_major and host_call is None
-    if transposed:
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    regular = circumstance is None and is_regular(query, key, value, enable_gqa)
+    heads_at = 2 if token_major else 1
+    regular = circumstance is None and is_regular(query, key, value, enable_gqa, heads_at)
     kind = _kind(
         seam,
-        query.get_device(),
+        devices.CPU if query.device.type == "meta" else query.get_device(),
         context.autocast_dtype(query) or query.dtype,
         # These few are fixed by the model, so the graph may depend on them.
         operator.index(query.size(-1)),
-        operator.index(query.size(1)) if regular else 1,
-        operator.index(key.size(1)) if regular else 1,
+        operator.index(query.size(heads_at)) if regular else 1,
+        operator.index(key.size(heads_at)) if regular else 1,
         attn_mask is not None,
         bool(is_causal),
         None if regular and not dropout_p else circumstance or "dropout, or an unusual shape",
     )
-    if kind is None:
+    opaque = circumstance is None and not dropout_p
+    if kind is None or not (opaque or kind == REPAIR):
         return None
+    swapped = token_major and host_call is None
+    if swapped:
+        query, key, value = swap_layout(query), swap_layout(key), swap_layout(value)
     call = AttentionCall(
         query,
         key,
@@ -72,17 +77,17 @@ def route_traced(
         enable_gqa,
         circumstance,
         host_call,
+        unknown,
     ).cast()
-    if circumstance is None and not dropout_p:
-        output: Tensor = _attention(*call.inputs(), call.mask, is_causal, scale, enable_gqa, seam)
-    elif kind == REPAIR:
+    if opaque:
+        options = (bool(is_causal), scale, bool(enable_gqa))
+        output: Tensor = _attention(*call.inputs(), call.mask, *options, seam)
+    else:  # Autograd, a random stream or an exporter must see each step.
         output = call.unfused(rows=None)
-    else:
-        return None
-    return output.transpose(1, 2) if transposed else output
+    return swap_layout(output) if swapped else output
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@context.traced_as_constant
 def _kind(
     seam: str,
     index: int,
@@ -131,8 +136,7 @@ def _attention(
     if output is None:
         output = AttentionCall(*arguments, None).stock()
     # The compiler was promised these strides.
-    promised = _empty_output(query, key, value, mask, causal, scale, grouped, seam)
-    return output if output.stride() == promised.stride() else promised.copy_(output)
+    return laid_out_like(query, output) if output.shape == query.shape else output.contiguous()
 
 
 @_attention.register_fake
@@ -146,9 +150,7 @@ def _empty_output(
     grouped: bool,
     seam: str,
 ) -> Tensor:
-    if is_regular(query, key, value, grouped):
-        batch, heads, tokens, head_dim = query.shape
-        return query.new_empty(batch, tokens, heads, head_dim).transpose(1, 2)
-    others = (*key.shape[:-3], 1) if grouped else key.shape[:-2]
-    leading = torch.broadcast_shapes(query.shape[:-2], others)  # type: ignore[no-untyped-call]
-    return query.new_empty(*leading, query.size(-2), value.size(-1))
+    others = [(*t.shape[:-3], 1) if grouped else t.shape[:-2] for t in (key, value)]
+    leading = torch.broadcast_shapes(query.shape[:-2], *others)  # type: ignore[no-untyped-call]
+    shape = (*leading, query.size(-2), value.size(-1))
+    return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)

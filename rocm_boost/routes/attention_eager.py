@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rocm_boost.hardware import devices
 from rocm_boost.patching.router import UNDECIDED, Router
 from rocm_boost.routes import context
-from rocm_boost.routes.attention_call import HOST_ONLY, AttentionCall
+from rocm_boost.routes.attention_call import HOST_ONLY, AttentionCall, swap_layout
 
 
 def eager_route(
@@ -24,13 +25,13 @@ def eager_route(
     plans, circumstance_of = router.plans, context.circumstance
     is_any_autocast_on = context.is_any_autocast_on
     flash, efficient = torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled
-    cudnn = torch._C._get_cudnn_sdp_enabled
+    cudnn, math = torch._C._get_cudnn_sdp_enabled, torch._C._get_math_sdp_enabled
 
     def route(
         host_call: Callable[[], Tensor] | None,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        query: Any = None,  # With defaults, so that it is SDPA that names a missing argument.
+        key: Any = None,
+        value: Any = None,
         attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
@@ -40,7 +41,11 @@ def eager_route(
     ) -> Tensor | None:
         signature: tuple[Any, ...]
         try:
-            circumstance = HOST_ONLY if host_call else circumstance_of(query, key, value, attn_mask)
+            circumstance = (
+                HOST_ONLY if host_call or unknown else circumstance_of(query, key, value, attn_mask)
+            )
+            if circumstance is None and query.is_nested:  # It has no shape; only SDPA can take it.
+                circumstance = context.WATCHED
             autocast = is_any_autocast_on() and context.autocast_dtype(query)
             if circumstance is None:
                 signature = (
@@ -60,6 +65,7 @@ def eager_route(
                     flash(),
                     efficient(),
                     cudnn(),
+                    math(),
                     functional.scaled_dot_product_attention,
                     compiled,
                 )
@@ -67,16 +73,12 @@ def eager_route(
                 head_dim = context.last_size(query)
                 signature = (circumstance, head_dim, query.dtype, query.get_device(), autocast)
             else:
-                return None
+                return None  # A torch.fx proxy, say, which has no dtype or device yet.
             plan = plans.get(signature, UNDECIDED)
-            if plan is None or unknown:
+            if plan is None:
                 return None
             if token_major and not host_call:
-                query, key, value = (
-                    query.transpose(1, 2),
-                    key.transpose(1, 2),
-                    value.transpose(1, 2),
-                )
+                query, key, value = swap_layout(query), swap_layout(key), swap_layout(value)
             call = AttentionCall(
                 query,
                 key,
@@ -88,16 +90,19 @@ def eager_route(
                 enable_gqa,
                 circumstance,
                 host_call,
+                unknown,
             )
-        except (TypeError, AttributeError, IndexError, RuntimeError):
-            return None  # Not tensors that we know. The stock call copes, or says why not.
-        if autocast:
-            call.cast()
+            if autocast:
+                call.cast()
+        except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+            if devices.is_out_of_memory(error):
+                raise
+            return None  # Arguments that SDPA refuses too, so the stock call will say why.
         if plan is UNDECIDED:
             plan = router.decide(signature, call.describe, compiled)
             if plan is None:
                 return None
         output: Tensor = plan(call)
-        return output.transpose(1, 2) if token_major and not host_call else output
+        return swap_layout(output) if token_major and not host_call else output
 
     return route

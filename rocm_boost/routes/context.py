@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 GRADIENTS = "gradients are on"
 WATCHED = "a torch mode or tensor subclass is watching"
 TRACED = "a tracer or functorch transform is running"
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN_IN_EXPORT = _PLAIN | {FakeTensor, FunctionalTensor}
 # Bound once: these run on every call, declined ones too.
 _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -19,6 +27,12 @@ _is_jit_tracing = torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
 is_any_autocast_on = torch._C._is_any_autocast_enabled
+
+
+def traced_as_constant(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def circumstance(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None) -> str | None:
@@ -38,15 +52,33 @@ def circumstance(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None
 
 def traced_circumstance(*tensors: Tensor | None) -> str | None:
     """The same, in terms that `torch.compile` can follow."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
+        # Export brings modes and tensor types of its own.
+        modes = torch.overrides._get_current_function_mode_stack()
+        if any(not type(mode).__module__.startswith("torch.") for mode in modes):
+            return WATCHED
+        if any(type(t) not in _PLAIN_IN_EXPORT for t in tensors if t is not None):
+            return WATCHED
         return TRACED  # An exported program must run where this package is not installed.
     if _has_foreign_mode() or any(type(t) not in _PLAIN for t in tensors if t is not None):
         return WATCHED
-    if torch._C._are_functorch_transforms_active():
+    if _is_tracing_a_transform():
         return TRACED
     if torch.is_grad_enabled() and any(t.requires_grad for t in tensors if t is not None):
         return GRADIENTS
     return None
+
+
+@traced_as_constant
+def _is_exporting() -> bool:
+    """Asked outside the trace: some releases of Dynamo answer yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+@traced_as_constant
+def _is_tracing_a_transform() -> bool:
+    """Asked outside the trace, which would record the question in the graph."""
+    return _is_transformed()
 
 
 def _any_requires_grad(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None) -> bool:
