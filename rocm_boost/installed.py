@@ -104,7 +104,8 @@ def torch_build() -> TorchBuild | None:
         fields = {name: None if value == "None" else value[1:-1] for name, value in found}
     else:
         return None
-    platforms = (fields.get(name) for name in ("hip", "rocm", "cuda"))
+    values = (fields.get(name) for name in ("hip", "rocm", "cuda"))
+    platforms = (value if isinstance(value, str) else None for value in values)
     return TorchBuild(str(fields.get("__version__", "unknown")), *platforms)
 
 

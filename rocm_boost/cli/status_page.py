@@ -25,6 +25,7 @@ _HOOK = {
     "startup": "ran at start-up",
     "activated": "was installed by activate()",
     "deactivated": "is deactivated",
+    "failed": "STOPPED AFTER AN ERROR",
     "missing": "DID NOT RUN",
 }
 _LIBRARIES = {"triton": "Triton", "aotriton": "AOTriton", "aiter": "aiter", "wrapt": "wrapt"}

@@ -18,23 +18,28 @@ from rocm_boost.tuning.results import STOCK, Result, Stack
 
 _ORDER = list(State)
 PREDICTED = " (predicted)"
-DEACTIVATED = "rocm_boost.deactivate() was called"
 
 
-def describe(patch: Patch, gpus: Sequence[Device], idle: str | None = None) -> dict[str, Any]:
-    """`gpus` are the AMD or simulated devices. `idle` is why no patch can run here, if none can."""
+def describe(
+    patch: Patch, gpus: Sequence[Device], idle: str | None = None, stopped: Verdict | None = None
+) -> dict[str, Any]:
+    """`gpus` are the AMD or simulated devices. `idle` is why no patch can run here, if none can.
+
+    `stopped` is every site's verdict once the whole package has stood down.
+    """
     sites = {
         site.seam.name: _guarded(_site, Member(patch, site), gpus, idle) for site in patch.sites
     }
     if patch.variable:
         sites["torch"] = _guarded(_variable, patch, patch.variable, gpus, idle)
-    if patch.name in settings.current.disabled:
-        cause = DEACTIVATED if idle == DEACTIVATED else "ROCM_BOOST_DISABLE names it"
-        sites = dict.fromkeys(sites, Verdict(State.DISABLED, cause))
+    if stopped or patch.name in settings.current.disabled:
+        verdict = stopped or Verdict(State.DISABLED, "ROCM_BOOST_DISABLE names it")
+        sites = dict.fromkeys(sites, verdict)
     state, reason = _most_active(sites.values())
     missing = [site.seam.host for site in patch.sites if not installed.folder(site.seam.host)]
     if state is State.UNSUPPORTED and len(missing) == len(sites):
-        reason = f"needs {' or '.join(dict.fromkeys(missing))}"
+        *others, last = dict.fromkeys(missing)
+        reason = f"needs {', '.join(others)} or {last}" if others else f"needs {last}"
     return {
         "name": patch.name,
         "summary": patch.summary,
@@ -170,4 +175,4 @@ def _with_results(member: Member, gpu: Device, verdict: Verdict) -> Verdict:
         return Verdict(State.TRIAL, "measured at first use" + ("" if gpu.is_gpu else " on a GPU"))
     if settings.TRIAL in settings.current.disabled:
         return Verdict(State.OFF, f"{verdict.reason}, and trials are disabled")
-    return Verdict(State.OFF, f"{verdict.reason}; try `rocm-boost tune`")
+    return Verdict(State.OFF, f"{verdict.reason}; `tune` may find one")

@@ -15,8 +15,14 @@ from rocm_boost.hardware import architectures
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patches import PATCHES
 from rocm_boost.patching import states
+from rocm_boost.patching.records import State, Verdict
 from rocm_boost.report import advice, machine, measurements, probe, versions
 from rocm_boost.report.machine import Machine
+
+_STOPPED = {
+    "deactivated": Verdict(State.DISABLED, "rocm_boost.deactivate() was called"),
+    "failed": Verdict(State.OFF, "rocm-boost stopped after an error"),
+}
 
 
 def describe_process() -> dict[str, Any]:
@@ -33,10 +39,11 @@ def examine(kfd: Path | None = None, seconds: float = probe.SECONDS) -> dict[str
 
 def _describe(find_machine: Callable[[], Machine]) -> dict[str, Any]:
     hook = _hook_state()
-    with _settings_in_view(hook):
+    stopped = None if runtime.is_running() else _STOPPED.get(hook)
+    with _settings_in_view(all_off=stopped is not None):
         here = find_machine()
         idle = _why_idle(hook, here)
-        patches = [states.describe(patch, here.gpus, idle) for patch in PATCHES]
+        patches = [states.describe(patch, here.gpus, idle, stopped) for patch in PATCHES]
         stored = measurements.describe([] if here.is_remote else here.gpus)
         found = advice.gather(advice.Findings(hook, here, patches, stored))
     return {
@@ -57,18 +64,18 @@ def _hook_state() -> str:
     if finder is None:
         return "missing"
     if not finder.active:
-        return "deactivated"
+        return "failed" if finder.failure else "deactivated"
     return "startup" if finder.ran_at_startup else "activated"
 
 
 @contextlib.contextmanager
-def _settings_in_view(hook: str) -> Iterator[None]:
+def _settings_in_view(*, all_off: bool) -> Iterator[None]:
     """Until the runtime has read the variables, lend it what it would read. Nothing is patched."""
     if runtime.is_running():
         yield
         return
     lent = runtime.read_settings()
-    if hook == "deactivated":  # A wrapper of ours under someone else's still obeys these.
+    if all_off:  # A wrapper of ours under someone else's still obeys these.
         lent = dataclasses.replace(lent, disabled=runtime.STOPPED.disabled, enabled=frozenset())
     before, settings.current = settings.current, lent
     try:
@@ -80,8 +87,6 @@ def _settings_in_view(hook: str) -> Iterator[None]:
 
 def _why_idle(hook: str, here: Machine) -> str | None:
     """Why no patch can run, if none can."""
-    if hook == "deactivated" and not runtime.is_running():
-        return states.DEACTIVATED
     if here.is_remote:
         return None
     if hook == "missing" and not runtime.is_running():

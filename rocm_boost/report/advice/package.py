@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_boost import installed, runtime
+from rocm_boost import _hook, installed, runtime
 from rocm_boost.patches import PATCHES
 from rocm_boost.patching.records import State
 from rocm_boost.report.advice.records import Advice, Findings
@@ -27,6 +27,12 @@ def hook_did_not_run(findings: Findings) -> Iterator[Advice]:
         mend = "Install rocm-boost with this Python's own `python -m pip`"
     cause = f"The import hook did not run, so nothing is patched: {why}."
     yield Advice("hook", cause, f"{mend}, or {_ACTIVATE}.")
+
+
+def hook_failed(findings: Findings) -> Iterator[Advice]:
+    if findings.hook == "failed" and (finder := _hook.installed()):
+        cause = f"rocm-boost stopped after an error, so nothing is patched: {finder.failure}."
+        yield Advice("hook", cause, "Reinstall it, and report this page if that does not help.")
 
 
 def bad_variables(findings: Findings) -> Iterator[Advice]:
@@ -84,6 +90,7 @@ def crashed_candidates(findings: Findings) -> Iterator[Advice]:
 
 CHECKS = (
     hook_did_not_run,
+    hook_failed,
     bad_variables,
     failed_patches,
     missed_repairs,

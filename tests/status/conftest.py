@@ -1,0 +1,1 @@
+from tests.status.desk import desk  # noqa: F401
