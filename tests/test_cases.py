@@ -185,7 +185,8 @@ def test_no_torch_distributed_and_a_host_whose_import_raises(desk):
         else:
             raise SystemExit("the host's error was swallowed")
         for module in pkgutil.iter_modules(routes.__path__):
-            importlib.import_module(f"{routes.__name__}.{module.name}")
+            if module.name != "linear":  # Only SGLang loads it, and SGLang needs distributed.
+                importlib.import_module(f"{routes.__name__}.{module.name}")
         raise SystemExit(main(["--json", "--timeout", "200"]))
     """
     variables = {"STAND_IN_NO_DISTRIBUTED": "1"}
