@@ -69,7 +69,7 @@ def test_empty_weights(device, n, k):
 
 def test_nan_stays_in_its_row(device):
     x, weight, _ = layer(device, 20, 8, 20)
-    x[0, 0] = x[7, 19] = math.nan
+    x[0, 19] = x[7, 0] = math.nan
     rows = linear(x, weight, tile=SMALL).isnan().sum(1)
     assert rows.tolist() == [8 * (row in (0, 7)) for row in range(20)]
 
