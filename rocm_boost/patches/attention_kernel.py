@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rocm_boost import installed, settings
 from rocm_boost.hardware import devices
-from rocm_boost.ops.tiles import AttentionTile, attention_tiles
+from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 from rocm_boost.patches._common import (
     STAGES,
     WARPS,
@@ -14,7 +14,6 @@ from rocm_boost.patches._common import (
     block,
     no_triton,
     not_half,
-    padded,
     too_large,
 )
 from rocm_boost.patching.records import Example, Patch, Site, State, Values, Verdict
@@ -46,7 +45,8 @@ def _guard_sdpa(call: Attention) -> str | None:
 def _candidates(call: Attention | Prefill) -> list[Values]:
     ragged = isinstance(call, Prefill) and call.sequences > 1
     target = devices.kernel_target(call.device.index)
-    tiles = attention_tiles(target, call.head_dim, causal=call.causal, ragged=ragged)
+    fp16 = call.dtype == "float16"
+    tiles = attention_tiles(target, call.head_dim, causal=call.causal, ragged=ragged, fp16=fp16)
     return [tile._asdict() for tile in tiles]
 
 
@@ -58,7 +58,8 @@ def _fits(call: Attention | Prefill, values: Values) -> str | None:
     if values in _candidates(call):  # The tests compile these for their cards.
         return None
     tile = _tile(values)
-    return too_large(call.device, max(tile.block_m, tile.block_n) * padded(call.head_dim))
+    widest, _ = split_head_dim(call.head_dim)  # The operands take turns in shared memory.
+    return too_large(call.device, max(tile.block_m, tile.block_n) * widest)
 
 
 def _prepare_sdpa(facts: Attention, values: Values) -> Runner:

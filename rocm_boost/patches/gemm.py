@@ -66,8 +66,9 @@ def _fits(call: Matmul, values: Values) -> str | None:
     tile = _tile(call, values)
     if tile in gemm_tiles(devices.kernel_target(call.device.index)):
         return no_triton(call.device)
-    step = (tile.block_m + tile.block_n) * tile.block_k
-    return no_triton(call.device) or too_large(call.device, step * max(1, tile.stages - 1))
+    # Without prefetching, the two operands take turns in shared memory.
+    rows = (tile.block_m + tile.block_n) * (tile.stages - 1) or max(tile.block_m, tile.block_n)
+    return no_triton(call.device) or too_large(call.device, rows * tile.block_k)
 
 
 @functools.cache

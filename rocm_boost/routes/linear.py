@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import os
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rocm_boost.hardware import devices
+from rocm_boost.patching.records import Moved
 from rocm_boost.patching.router import UNDECIDED, Router, routers
 from rocm_boost.patching.swaps import Swaps, expect_parameters, find
 from rocm_boost.routes import context
@@ -84,6 +86,9 @@ def at_unquantized_linear(module: ModuleType, swaps: Swaps, router: Router) -> N
     else:  # Before SGLang 0.5.19.
         method = "UnquantizedLinearMethod.apply"
         expect_parameters(find(module, method), ("self", "layer", "x", "bias"))
+        # A method that leaves the product to a helper may have paths that we must not shadow.
+        if "linear" not in inspect.unwrap(find(module, method)).__code__.co_names:
+            raise Moved(f"{module.__name__} has no apply_unquantized_linear")
         swaps.attribute(module, method, routed_method)
 
 

@@ -61,9 +61,9 @@ def test_a_declined_call_leaves_the_graph_as_it_was(host, aiter, cause):
     layer = Linear(host, dtype=torch.float32 if cause == "float32" else torch.bfloat16)
     x = layer.random(40, 5).T if cause == "strided" else layer.input(5)
     compiled, counter = compile_whole(layer.requires_grad_(cause == "gradients"), "eager")
-    with boosted(arch="gfx1201" if cause == "no rule" else "gfx1250"):
-        with torch.autocast("cpu", torch.float16, enabled=cause == "autocast"):
-            assert torch.equal(compiled(x), layer(x))
+    autocast = torch.autocast("cpu", torch.float16, enabled=cause == "autocast")
+    with boosted(arch="gfx1201" if cause == "no rule" else "gfx1250"), autocast:
+        assert torch.equal(compiled(x), layer(x))
     assert (counter.frame_count, has_our_op(counter), aiter.is_imported) == (1, False, False)
 
 

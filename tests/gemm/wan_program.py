@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -18,7 +19,7 @@ from rocm_boost.workloads import reference
 
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
-with mock.patch.object(server_args.ServerArgs, "__post_init__", lambda _: None):
+with mock.patch.object(server_args.ServerArgs, "__post_init__"):
     arguments = server_args.ServerArgs(
         model_path="none", attention_backend="torch_sdpa", kv_gather_degree=1
     )
@@ -61,10 +62,11 @@ block = filled(
 )
 block.fuse_qkv_weights()  # The fused projection is the one that goes by the imported name.
 modulation, angles = torch.randn(1, 6, 64).bfloat16(), torch.randn(12, 16)
+request = SimpleNamespace(sampling_params=SimpleNamespace(quality="lossless"))
 
 
 def run_block():
-    with set_forward_context(0, None, quality="lossless"):
+    with set_forward_context(0, None, request):
         output = block(x, text, modulation, (angles.cos(), angles.sin()))
     return output, [call["n"] for call in aiter_calls()]
 

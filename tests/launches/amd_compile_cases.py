@@ -1,4 +1,4 @@
-"""Real launches compiled for AMD cards. `test_other_processes` runs this without the interpreter."""
+"""Real launches compiled for AMD cards. `test_other_processes` runs this, uninterpreted."""
 
 from unittest import mock
 
@@ -28,7 +28,7 @@ def check(patch, workload, arch, tile, *, fits=True, **shape):
             return seen[0] if boost.calls(patch) else None
 
     assert (launch() is not None) == fits
-    with mock.patch.object(architectures, "shared_memory", lambda _: 2**30):
+    with mock.patch.object(architectures, "shared_memory", return_value=2**30):
         arguments = launch()
     del arguments["grid"]
     figures = compile_for(arch, hosts.kernel(workload), **arguments)

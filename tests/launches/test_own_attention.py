@@ -11,6 +11,7 @@ from tests.launches.hosts import ENCODER, VISION
 from tests.rig.boost import boosted
 
 NAME = "attention-kernel"
+ALONE = {"arch": "gfx1151", "enable": NAME, "disable": "prefill-tile"}
 LENGTHS = [70, 1, 33]
 SHAPE = {"lengths": LENGTHS, "heads": 2, "head_dim": 72}
 BOTH = pytest.mark.parametrize("workload", [ENCODER, VISION], ids=["vllm", "sglang"])
@@ -24,7 +25,7 @@ def run_ours(workload, call):
 
 
 def assert_stock(workload, call):
-    with boosted(arch="gfx1151", enable=NAME) as boost:
+    with boosted(**ALONE) as boost:
         assert hosts.changes(workload, call) == {}
         assert (boost.calls(NAME), boost.warnings) == (0, [])
 
@@ -90,7 +91,7 @@ def test_vllm_lopsided_window(left, right, device):
 def test_core_strided_views_and_a_scale_that_changes_under_one_plan(workload, device):
     call = Packed(workload, device)
     keyword = "softmax_scale" if workload == ENCODER else "sm_scale"
-    with boosted(arch="gfx1151", enable=NAME) as boost:
+    with boosted(**ALONE) as boost:
         for scale in (0.05, 0.3):
             hosts.assert_close(call.run(**{keyword: scale}), call.reference(scale))
         assert (boost.calls(NAME), boost.warnings) == (2, [])
@@ -109,7 +110,7 @@ def test_what_the_hosts_kernel_overlooks_is_no_failure(workload, device):
 def test_an_output_unlike_the_query_does_not_share_the_plan(workload, kind, device):
     call, odd = Packed(workload, device), Packed(workload, device)
     odd.out = odd.out.float() if kind == "float32" else torch.cat([odd.out, odd.out])
-    with boosted(arch="gfx1151", enable=NAME) as boost:
+    with boosted(**ALONE) as boost:
         call.run()
         assert hosts.changes(workload, odd.run) == {}
         assert (boost.calls(NAME), boost.warnings) == (1, [])
@@ -120,7 +121,7 @@ def test_vllm_sinks_stay_stock(device):
     if not hosts.since("vllm", "0.26"):
         assert "Sinks" not in hosts.kernel(ENCODER).arg_names
         return
-    with boosted(arch="gfx1151", enable=NAME) as boost:
+    with boosted(**ALONE) as boost:
         call.run()
         assert hosts.changes(ENCODER, lambda: call.run(sinks=torch.ones(2, device=device))) == {}
         assert (boost.calls(NAME), boost.warnings) == (1, [])
@@ -155,7 +156,7 @@ def test_a_failing_kernel_gives_one_warning_then_the_stock_launch(workload, devi
 
     monkeypatch.setattr("rocm_boost.ops.attention.packed_attention", broken)
     jobs = [hosts.build(workload, device, **SHAPE | {"lengths": [n]}) for n in (20, 20, 30)]
-    with boosted(arch="gfx1151", enable=NAME) as boost:
+    with boosted(**ALONE) as boost:
         for job in jobs:
             hosts.assert_close(job.run(), job.reference())
         (warning,) = boost.warnings
@@ -167,7 +168,7 @@ def test_a_failing_kernel_gives_one_warning_then_the_stock_launch(workload, devi
 @BOTH
 def test_an_oversized_tile_gives_one_warning_and_the_stock_launch(workload, device):
     job = hosts.build(workload, device, **SHAPE | {"head_dim": 256})
-    with boosted(arch="gfx1151", enable=NAME, set=f"{NAME}.block_n=256") as boost:
+    with boosted(**ALONE, set=f"{NAME}.block_n=256") as boost:
         assert hosts.changes(workload, job.run) == hosts.changes(workload, job.run) == {}
         (warning,) = boost.warnings
         assert "shared memory" in warning

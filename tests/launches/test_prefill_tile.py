@@ -52,10 +52,11 @@ def test_vllm_gate_is_rdna_3_and_later():
 
 def test_vllm_gate_follows_the_tensors_device():
     job = hosts.build(ENCODER, **PACKED)
-    with rocm_torch("gfx1036", "gfx1201") as machine:
-        with boosted(disable="trial", set=f"{NAME}.block_n=16"):
-            for machine.tensors_on, narrowed in ((1, True), (0, False), (1, True)):
-                assert (hosts.dry_run(ENCODER, job.run)["BLOCK_N"] == 16) == narrowed
+    settings = {"disable": "trial", "set": f"{NAME}.block_n=16"}
+    with rocm_torch("gfx1036", "gfx1201") as machine, boosted(**settings):
+        for index, narrowed in ((1, True), (0, False), (1, True)):
+            machine.tensors_on = index
+            assert (hosts.dry_run(ENCODER, job.run)["BLOCK_N"] == 16) == narrowed
 
 
 def test_vllm_kill_switch_beats_enable():

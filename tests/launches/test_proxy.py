@@ -10,6 +10,7 @@ import triton
 from tests.launches import hosts
 from tests.launches.hosts import ENCODER, TEXT, UNIFIED
 from tests.rig.boost import boosted
+from tests.rig.rocm_torch import rocm_torch
 
 NAME = "prefill-tile"
 NARROWEST = {"arch": "gfx1150", "set": f"{NAME}.block_n=16"}
@@ -112,3 +113,18 @@ def test_core_a_launcher_traced_by_torch_compile_still_runs(backend, device):
         compiled = torch.compile(launcher, fullgraph=True, backend=backend)
         hosts.assert_close(compiled(arguments["Q"], arguments["Out"]), job.reference())
         assert boost.warnings == []
+
+
+@pytest.mark.parametrize("workload", [ENCODER, TEXT, UNIFIED])
+def test_a_trial_rehearses_in_scratch_memory_and_launches_for_real_once(workload, monkeypatch):
+    monkeypatch.setattr("rocm_boost.tuning.sizes.MIN_FLOPS", 0)
+    monkeypatch.setattr("rocm_boost.tuning.race.MAX_ROUNDS", 1)
+    monkeypatch.setattr("rocm_boost.tuning.trial.MAX_CANDIDATES", 1)
+    job = hosts.build(workload, **(SHAPE if workload == ENCODER else PAGED))
+    settings = {"set": f"{NAME}.block_n=16", "disable": "attention-kernel"}
+    with rocm_torch("gfx1151"), boosted(**settings), hosts.watching(workload) as seen:
+        output = job.run()
+    hosts.assert_close(output, job.reference())
+    real = [launch.get("Out", launch.get("output_ptr")) is output for launch in seen]
+    assert len(real) > 2
+    assert real == [False] * (len(real) - 1) + [True]
