@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import threading
-import types
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,18 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from rocm_boost.hardware import devices
 from rocm_boost.ops.unfused import unfused_attention
 from rocm_boost.routes import context
+from rocm_boost.routes.attention_backends import backend_is_chosen, is_sdpa_replaced, math_backend
 from rocm_boost.routes.facts import Attention, dtype_name
 
 HOST_ONLY = "context parallelism, or another feature of the host's"
 _MATH_BYTES_PER_SCORE = 10  # Measured: the math kernel holds about 2.4 fp32 score matrices.
 _SLICE_ROWS = 1024
-# SDPA's backend switches are process-wide: overlapping threads would restore them wrongly.
-_switching_backends = threading.RLock()
 
 
 @dataclass(slots=True)
@@ -66,7 +63,8 @@ class AttentionCall:
         """This call's result, without the fused kernel."""
         if self.circumstance in (context.WATCHED, HOST_ONLY):
             # Perturbed Attention Guidance, for one, works by catching the SDPA call.
-            return self._on_math_backend()
+            with math_backend():
+                return self.stock()
         arguments = (*self.inputs(), self.mask, self.dropout_p, self.causal, self.scale)
         if self.circumstance != context.TRACED or torch.compiler.is_compiling():
             return unfused_attention(*arguments, self.grouped, rows=rows)
@@ -74,13 +72,6 @@ class AttentionCall:
             # The sizes that it reads are fixed by the model, so a trace may keep them.
             warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
             return unfused_attention(*arguments, self.grouped, rows=None)
-
-    def _on_math_backend(self) -> Tensor:
-        if torch.compiler.is_compiling():
-            with sdpa_kernel(SDPBackend.MATH):
-                return self.stock()
-        with _switching_backends, sdpa_kernel(SDPBackend.MATH):
-            return self.stock()
 
     def cast(self) -> AttentionCall:
         """Make the tensors what autocast would hand to SDPA."""
@@ -124,7 +115,7 @@ class AttentionCall:
         return None if is_regular(query, key, value, self.grouped) else "an unusual shape"
 
     def _backend(self) -> str:
-        if _is_sdpa_replaced():
+        if is_sdpa_replaced():
             return "a replaced SDPA"
         try:
             choice = torch._fused_sdp_choice(
@@ -176,14 +167,3 @@ def is_regular(query: Tensor, key: Tensor, value: Tensor, grouped: bool, heads_a
 def swap_layout(tensor: Tensor) -> Tensor:
     """Between token-major and head-major. Like Diffusers, it refuses all but four dimensions."""
     return tensor.permute(0, 2, 1, 3)
-
-
-def backend_is_chosen() -> bool:
-    cuda = torch.backends.cuda
-    all_on = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
-    return not (all_on and cuda.math_sdp_enabled()) or _is_sdpa_replaced()
-
-
-def _is_sdpa_replaced() -> bool:
-    sdpa: object = torch.nn.functional.scaled_dot_product_attention
-    return not isinstance(sdpa, types.BuiltinFunctionType)

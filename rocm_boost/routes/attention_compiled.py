@@ -17,13 +17,8 @@ from rocm_boost.hardware import devices
 from rocm_boost.ops.layout import laid_out_like
 from rocm_boost.patching.router import REPAIR, routers
 from rocm_boost.routes import context
-from rocm_boost.routes.attention_call import (
-    HOST_ONLY,
-    AttentionCall,
-    backend_is_chosen,
-    is_regular,
-    swap_layout,
-)
+from rocm_boost.routes.attention_backends import backend_is_chosen
+from rocm_boost.routes.attention_call import HOST_ONLY, AttentionCall, is_regular, swap_layout
 from rocm_boost.routes.attention_eager import eager_route
 from rocm_boost.routes.facts import Attention, dtype_name
 

@@ -1,0 +1,130 @@
+"""A float64 reference, a spy on torch's fused kernel, and a count of allocations."""
+
+import contextlib
+import itertools
+import math
+import warnings
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
+
+
+def tensors(
+    head_dim,
+    *,
+    queries=20,
+    keys=None,
+    heads=2,
+    kv_heads=None,
+    batch=2,
+    dtype=torch.bfloat16,
+    device="cpu",
+    grad=False,
+):
+    """Query, key and value as hosts make them: head-major views of token-major memory."""
+    generator = torch.Generator().manual_seed(queries)
+    key_shape = (batch, keys or queries, kv_heads or heads, head_dim)
+    shapes = ((batch, queries, heads, head_dim), key_shape, key_shape)
+    made = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    return [tensor.transpose(1, 2).requires_grad_(grad) for tensor in made]
+
+
+def reference(query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+    query, key, value = query.double(), key.double(), value.double()
+    if enable_gqa:
+        owner = torch.arange(query.size(-3), device=key.device) * key.size(-3) // query.size(-3)
+        key, value = key[..., owner, :, :], value[..., owner, :, :]
+    scores = torch.einsum("...qd,...kd->...qk", query, key)
+    scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
+    seen = torch.ones_like(scores, dtype=torch.bool)
+    if is_causal:
+        seen = seen.tril()
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        seen = seen & attn_mask
+    elif attn_mask is not None:
+        seen = seen & (attn_mask > -math.inf)
+        scores = scores + attn_mask
+    return (scores.where(seen, -1e300).softmax(-1) * seen) @ value
+
+
+def error(output, expected):
+    expected = expected.detach().double()
+    return float((output.detach().double() - expected).norm() / expected.norm().clamp(min=1e-300))
+
+
+def assert_close(output, expected, slack=1):
+    __tracebackhide__ = True
+    assert output.shape == expected.shape
+    assert error(output, expected) <= slack * TOLERANCE[output.dtype]
+
+
+def gradients(output, inputs):
+    generator = torch.Generator().manual_seed(1)
+    weights = torch.randn(output.shape, generator=generator).bfloat16().to(output)
+    return torch.autograd.grad(output, inputs, weights)
+
+
+def assert_same_gradients(output, expected, inputs):
+    pairs = zip(gradients(output, inputs), gradients(expected, inputs), strict=True)
+    for found, wanted in pairs:
+        assert_close(found, wanted)
+
+
+@contextlib.contextmanager
+def fused_kernel(replacement=None):
+    """Yields each query that reaches torch's fused CPU kernel, whoever calls it and however.
+
+    `replacement(query)` may return an output in the kernel's place, or raise.
+    """
+    real, queries = torch.library.get_kernel(f"aten::{FUSED}", "CPU"), []
+
+    def kernel(keys, query, *args, **kwargs):
+        queries.append(query)
+        if replacement and (output := replacement(query)) is not None:
+            batch, heads, tokens, _ = query.shape
+            return output, torch.zeros(batch, tokens, heads).transpose(1, 2)
+        return real.call_boxed(keys, query, *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That a kernel is being overridden.
+            library.impl(FUSED, kernel, "CPU", with_keyset=True)
+        yield queries
+
+
+def faulty_kernel():
+    """The fused kernel of a gfx1151: NaN for 16-bit heads of 72, and for heads above 256."""
+
+    def fault(query):
+        broken = query.size(-1) > 256 or (query.size(-1) == 72 and query.element_size() == 2)
+        return torch.full_like(query, math.nan) if broken else None
+
+    return fused_kernel(fault)
+
+
+def rows(queries):
+    return [query.size(2) for query in queries]
+
+
+def peak_bytes(function):
+    """The most CPU memory held at once. The profiler, unlike a torch mode, changes no route."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        function()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def compiled(function, **options):
+    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True, **options})
+
+
+class Graphs(list):
+    """A compiler backend that keeps the operations of each graph that Dynamo hands it."""
+
+    def __call__(self, graph, inputs):
+        self.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

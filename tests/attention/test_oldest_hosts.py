@@ -1,0 +1,28 @@
+"""The same tests on the oldest supported Diffusers, Transformers and vLLM."""
+
+from pathlib import Path
+
+from tests import rig
+
+HERE = Path(__file__).parent.relative_to(rig.ROOT)
+OLDEST = {host: rig.RELEASES[host][0] for host in ("diffusers", "transformers", "vllm")}
+LACKING_FILES = {
+    "test_qwen_image.py": "Qwen-Image-2.1 came with Diffusers 0.41",
+    "test_context_parallel.py": "Diffusers 0.35 has no context parallelism",
+}
+LACKING_TESTS = {
+    "test_models.py::test_a_vae[Hunyuan": "Diffusers 0.35 has neither of these VAEs",
+    "test_models.py::test_a_compiled_block_that_spells_it_nn_functional": "nor that block",
+}
+
+
+def test_the_oldest_releases():
+    skipped_files = (*LACKING_FILES, Path(__file__).name, "test_gpu.py")
+    rig.run_pytest(
+        HERE,
+        args=[
+            *(f"--ignore={HERE / name}" for name in skipped_files),
+            *(f"--deselect={HERE.as_posix()}/{name}" for name in LACKING_TESTS),
+        ],
+        hosts=OLDEST,
+    )

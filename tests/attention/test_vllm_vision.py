@@ -1,0 +1,48 @@
+"""vLLM's vision SDPA, through the custom op that its models call."""
+
+import pytest
+import torch
+from vllm.v1.attention.ops import vit_attn_wrappers
+
+from tests.attention.support import assert_close, compiled, reference, tensors
+from tests.rig.boost import boosted
+
+BOUNDS = [0, 13, 20]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def op_on_the_cpu():
+    """vLLM registers its ops for the GPU alone."""
+    with torch.library._scoped_library("vllm", "IMPL") as library:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key("vllm::torch_sdpa_wrapper", "CPU"):
+            library.impl("torch_sdpa_wrapper", vit_attn_wrappers.torch_sdpa_wrapper, "CPU")
+        yield
+
+
+def two_images(query, key, value):
+    bounds = torch.tensor(BOUNDS, dtype=torch.int32)
+    token_major = (tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))
+    return vit_attn_wrappers.vit_torch_sdpa_wrapper(*token_major, 0.2, bounds).transpose(1, 2)
+
+
+def expected(inputs):
+    image = torch.arange(BOUNDS[-1]) < BOUNDS[1]
+    return reference(*(t.cpu() for t in inputs), image[:, None] == image, scale=0.2)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_the_repair_and_its_kill_switch_work_behind_the_op(prepare, faulty):
+    inputs, call = tensors(72, batch=1), prepare(two_images)
+    assert call(*inputs).isnan().all()
+    with boosted(arch="gfx1151") as boost:
+        assert_close(call(*inputs), expected(inputs))
+    assert boost.calls("vision-attention") == 2
+    with boosted(arch="gfx1151", disable="vision-attention"):
+        assert call(*inputs).isnan().all()
+
+
+def test_our_kernel_takes_each_image(device):
+    inputs = tensors(72, batch=1, device=device)
+    with boosted(enable="attention-kernel") as boost:
+        assert_close(two_images(*inputs).cpu(), expected(inputs))
+    assert boost.calls("attention-kernel") == 2
