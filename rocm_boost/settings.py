@@ -18,6 +18,7 @@ TRIAL = "trial"
 Value = int | float | str
 
 _VARIABLES = tuple(PREFIX + name for name in ("DISABLE", "ENABLE", "SET", "ARCH", "LOG", "HOME"))
+_UNBOUNDED = 2**31
 _EVERYTHING = frozenset({"all", "1", "true", "yes", "on"})
 _NOTHING = frozenset({"0", "false", "no", "off", "none"})
 
@@ -29,7 +30,7 @@ class Parameter:
     name: str
     meaning: str
     low: float = 0
-    high: float = 2**31
+    high: float = _UNBOUNDED
     power_of_two: bool = False
     fractional: bool = False
     choices: tuple[str, ...] = ()
@@ -51,7 +52,8 @@ class Parameter:
         if self.choices:
             return "one of " + ", ".join(self.choices)
         kind = "power of two" if self.power_of_two else "whole number"
-        return f"a {'number' if self.fractional else kind} from {self.low} to {self.high}"
+        end = "" if self.high == _UNBOUNDED else f" to {self.high}"
+        return f"a {'number' if self.fractional else kind} from {self.low}{end}"
 
     def read(self, text: str) -> Value:
         """Parse the user's text. Raises ValueError, naming the nearest valid value."""
@@ -195,5 +197,5 @@ def _assignments(
     return values, frozenset(bad_tiles)
 
 
-current = Settings()
+current: Settings = globals().get("current") or Settings()  # A reload keeps the kill switches.
 """The settings in force. Only `rocm_boost.runtime` replaces them."""

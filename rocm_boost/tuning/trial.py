@@ -185,12 +185,22 @@ class Trial:
         except Exception as error:
             if devices.is_out_of_memory(error):
                 raise
-            log.info("trial: %s failed at %s: %s", way, self.key.site, log.summary(error))
-            self._note(way, results.FAILED)
+            self._drop(way, results.FAILED, log.summary(error))
             self._synchronize()  # If it has ruined the GPU's context, the others are not to blame.
             return None
-        self._note(way, results.UNTIMED if right else results.WRONG)
-        return runner if right else None
+        if not right:
+            self._drop(way, results.WRONG, "its output differs")
+            return None
+        self._note(way, results.UNTIMED)
+        return runner
+
+    def _drop(self, way: Way, outcome: str, cause: str) -> None:
+        self._note(way, outcome)
+        message = ("the trial dropped %s at %s (%s)", way, self.key.site, cause)
+        if way == self._incumbent:  # The user was counting on the shipped rule.
+            log.warn_once(("failed", way.patch), *message)
+        else:
+            log.info(*message)
 
     def _output(self, runner: Runner, call: Call) -> Tensor:
         rehearsal = call.rehearsal()

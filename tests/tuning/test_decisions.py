@@ -136,9 +136,9 @@ def test_a_fast_but_wrong_candidate_is_rejected(track, fault):
 
 def test_a_wrong_shipped_rule_loses_its_place(track):
     track.faults["chunking"] = torch.zeros_like
-    with boosted(**SHIPPED):
+    with boosted(**SHIPPED) as boost:
         track.assert_right(track.call())
-        assert track.choice() == "stock"
+        assert (track.choice(), len(boost.warnings)) == ("stock", 1)
 
 
 def test_a_candidate_that_fails_leaves_the_race_to_the_others(track):
