@@ -71,7 +71,8 @@ class _Post:
         self.applied = [swaps for swaps in reversed(self.applied) if not swaps.undo()][::-1]
         visits = self.buried | self.visits
         self.buried = {name: visit for name, visit in visits.items() if visit.swaps in self.applied}
-        self.visits = {}
+        # `bench` switches often, and a host has hundreds of modules that need no second look.
+        self.visits = {name: v for name, v in visits.items() if self.covers(name) and not v.verdict}
         ledger.seams.pop(self.seam.name, None)
 
 

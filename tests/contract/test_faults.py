@@ -1,0 +1,303 @@
+"""A failure at each step of every patch: the stock result, one warning at most, an honest state."""
+
+import contextlib
+import functools
+import inspect
+import os
+import pkgutil
+import sys
+from types import FunctionType
+
+import pytest
+import torch
+
+from rocm_boost import installed
+from rocm_boost.hardware import devices
+from rocm_boost.patches import PATCHES
+from rocm_boost.patching import states, swaps
+from rocm_boost.tuning import sizes, store
+from tests.contract import subjects
+from tests.contract.checks import TOLERANCE
+from tests.rig.boost import boosted
+from tests.rig.rocm_torch import rocm_torch
+
+every_patch = pytest.mark.parametrize("patch", subjects.WITH_SITES, ids=subjects.name_of)
+every_variable = pytest.mark.parametrize("patch", subjects.WITH_A_VARIABLE, ids=subjects.name_of)
+REPAIRS = [patch for patch in PATCHES if patch.repair]
+RISK = "may be wrong"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def hosts():
+    subjects.import_leaves()
+
+
+def fail(*args, **kwargs):
+    raise RuntimeError("injected")
+
+
+def alone(patch, **variables):
+    others = ",".join(other.name for other in PATCHES if other is not patch)
+    defaults = {"arch": subjects.ARCH, "enable": patch.name, "disable": f"{others},trial"}
+    return boosted(set=subjects.NO_LIMITS, **defaults | variables)
+
+
+def entry(patch):
+    return states.describe(patch, [devices.get(devices.CPU)])
+
+
+def sites(patch):
+    return {site["name"]: site["state"] for site in entry(patch)["sites"]}
+
+
+class Witness:
+    """A call that the patch takes, with the stock result."""
+
+    known = {}  # noqa: RUF012
+
+    def __init__(self, patch):
+        for example in subjects.one_for_each_workload(patch):
+            self.job = subjects.build(example)
+            with alone(patch) as boost:
+                self.job.run()
+                taken = [site["name"] for site in entry(patch)["sites"] if site["calls"]]
+            if taken:
+                assert boost.warnings == []
+                (self.seam,), self.stock = taken, self.job.run().clone()
+                return
+        raise AssertionError(f"{patch.name} takes none of its examples")
+
+    @classmethod
+    def of(cls, patch):
+        if patch.name not in cls.known:
+            cls.known[patch.name] = cls(patch)
+        return cls.known[patch.name]
+
+    def gives_stock(self):
+        output = self.job.run()
+        same = torch.equal(output, self.stock)
+        output.zero_()  # The next run must not pass on what this one left in the buffer.
+        return same
+
+
+def break_sites(field, replacement):
+    def inject(monkeypatch, patch):
+        for site in patch.sites:
+            monkeypatch.setitem(vars(site), field, replacement)
+
+    return inject
+
+
+def break_detection(monkeypatch, patch):
+    monkeypatch.setattr(devices, "_query", fail)
+
+
+def break_installers(monkeypatch, patch):
+    """They fail at their very end, having asked for every swap."""
+
+    def and_fail(installer, *args):
+        installer(*args)
+        fail()
+
+    for path in {site.seam.installer for site in patch.sites}:
+        broken = functools.partial(and_fail, pkgutil.resolve_name(path))
+        monkeypatch.setattr(path.replace(":", "."), broken)
+
+
+def break_last_swap(monkeypatch, patch):
+    """The host refuses one more replacement, after all the real ones have been made."""
+    apply = swaps.Swaps.apply
+
+    def apply_one_more(self):
+        self._swaps.append(swaps._Swap(swaps._Slot(lambda: None, fail), None, object(), None))
+        apply(self)
+
+    for path in {site.seam.installer for site in patch.sites}:
+
+        def installer(module, asked, router, real=pkgutil.resolve_name(path)):  # noqa: B008
+            real(module, asked, router)
+            asked.apply = functools.partial(apply_one_more, asked)
+
+        monkeypatch.setattr(path.replace(":", "."), installer)
+
+
+STEPS = {
+    "detect": break_detection,
+    "install": break_installers,
+    "swap": break_last_swap,
+    "guard": break_sites("guard", fail),
+    "candidates": break_sites("candidates", fail),
+    "load-backend": break_sites("prepare", fail),
+    "run-backend": break_sites("prepare", lambda *_: fail),
+}
+
+
+def replaced_by_patches(objects):
+    plumbing = ("memory_profiling", "update_environment_variables", "get_env_vars_to_copy")
+    plumbing += ("update_runtime_env_for_worker_import",)
+    return [place for place in subjects.replaced(objects) if not place.endswith(plumbing)]
+
+
+@every_patch
+@pytest.mark.parametrize("step", STEPS)
+def test_a_failing_step(patch, step, monkeypatch):
+    witness, objects = Witness.of(patch), subjects.host_objects()
+    with monkeypatch.context() as fault:
+        STEPS[step](fault, patch)
+        with alone(patch) as boost:
+            assert witness.gives_stock()
+            fault.undo()
+            assert witness.gives_stock(), "it must stay off"
+            assert boost.calls(patch.name) == 0
+            assert sites(patch)[witness.seam] == "failed"
+            if step in ("install", "swap"):
+                assert replaced_by_patches(objects) == []
+    (warning,) = boost.warnings
+    assert "injected" in warning
+    assert (RISK in warning or "without repairs" in warning) or not patch.repair
+    assert subjects.replaced(objects) == {}
+
+
+@every_patch
+def test_a_failing_store(patch, monkeypatch):
+    """Only a decision that is not forced reads the store, and a repair never needs it."""
+    witness = Witness.of(patch)
+    card = min(patch.sites[0].gate) if patch.repair else subjects.ARCH
+    monkeypatch.setattr(store.Store, "load", fail)
+    monkeypatch.setattr(sizes, "MIN_FLOPS", 0)
+    monkeypatch.setattr(sizes, "MIN_MATRIX_ROWS", 0)
+    with rocm_torch(card), alone(patch, arch=None, enable=None) as boost:
+        if patch.repair:
+            assert subjects.error_of(witness.job.run(), witness.job.reference()) < TOLERANCE
+            assert (boost.calls(patch.name), boost.warnings) == (1, [])
+        else:
+            assert witness.gives_stock()
+            (warning,) = boost.warnings
+            assert "injected" in warning
+
+
+@pytest.mark.parametrize("broken", PATCHES, ids=subjects.name_of)
+def test_one_patch_failing_leaves_the_others_on(broken, monkeypatch):
+    seams = {site.seam for site in broken.sites}
+    neighbours = [p for p in subjects.WITH_SITES if seams & {site.seam for site in p.sites}]
+    others = [p for p in neighbours or subjects.WITH_SITES if p is not broken and not p.own_kernel]
+    witnesses = {other.name: Witness.of(other) for other in others[:2]}
+    break_sites("guard", fail)(monkeypatch, broken)
+    if broken.variable:
+        monkeypatch.setitem(vars(broken.variable), "predict", fail)
+    for name, witness in witnesses.items():
+        variables = ",".join(patch.name for patch in subjects.WITH_A_VARIABLE)
+        enable = f"{broken.name},{name},{variables}"
+        with boosted(arch=subjects.ARCH, set=subjects.NO_LIMITS, enable=enable) as boost:
+            witness.job.run()
+            assert boost.calls(name) > 0
+            assert len(boost.warnings) <= 1
+            for patch in subjects.WITH_A_VARIABLE:
+                assert (patch.variable.name in os.environ) == (patch is not broken)
+
+
+@every_variable
+@pytest.mark.parametrize("step", ["detect", "guard", "apply"])
+def test_a_failing_step_of_a_variable(patch, step, monkeypatch):
+    with rocm_torch("gfx1201", started=False) as machine, monkeypatch.context() as fault:
+        if step == "detect":
+            fault.setattr(torch.cuda, "_lazy_call", fail)
+        else:
+            field, value = ("predict", fail) if step == "guard" else ("value", "\0")
+            fault.setitem(vars(patch.variable), field, value)
+        with alone(patch, arch=None, enable=patch.name * (step == "apply")) as boost:
+            machine.start()
+            assert patch.variable.name not in os.environ
+            assert entry(patch)["state"] == "failed"
+            assert len(boost.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    "patch", [p for p in subjects.WITH_A_VARIABLE if p.variable.measure], ids=subjects.name_of
+)
+@pytest.mark.parametrize("step", ["backend", "store"])
+def test_a_failing_trial_of_a_variable(patch, step, monkeypatch):
+    monkeypatch.setattr(installed, "aotriton_version", lambda: (0, 11, 2))
+    monkeypatch.setitem(vars(patch.variable), "measure", fail)
+    with rocm_torch("gfx1150", started=False) as machine:
+        others = ",".join(other.name for other in PATCHES if other is not patch)
+        with boosted(disable=others) as boost:
+            with monkeypatch.context() as fault:
+                if step == "store":
+                    fault.setattr(store, "current", fail)
+                machine.start()
+            assert patch.variable.name not in os.environ
+            assert entry(patch)["state"] == "failed"
+            assert len(boost.warnings) == 1
+
+
+@functools.cache
+def targets(seam):
+    """The stock objects that are replaced in the seam's module, by place."""
+    objects, prefix = subjects.host_objects(), f"{subjects.leaf(seam)}:"
+    with boosted(arch=subjects.ARCH):
+        places = subjects.replaced(objects)
+    return {p.removeprefix(prefix): stock for p, stock in places.items() if p.startswith(prefix)}
+
+
+def rename(fault, module, found):
+    for name in {place.partition(".")[0] for place in found}:
+        fault.setattr(module, f"{name}_v2", getattr(module, name), raising=False)
+        fault.delattr(module, name)
+
+
+def resign(fault, module, found):
+    for target in found.values():
+        if hasattr(target, "arg_names"):
+            fault.setattr(target, "arg_names", [f"{name}_v2" for name in target.arg_names])
+        elif type(target) is FunctionType:
+            signature = inspect.signature(target)
+            renamed = [p.replace(name=f"{p.name}_v2") for p in signature.parameters.values()]
+            fault.setitem(vars(target), "__signature__", signature.replace(parameters=renamed))
+        else:  # A module through which the host reaches SDPA: it no longer leads there.
+            for name in found:
+                fault.setattr(module, name, contextlib)
+
+
+def rename_module(fault, module, found):
+    name, module_file = module.__name__, installed.module_file
+    fault.delitem(sys.modules, name)
+    fault.setattr(installed, "module_file", lambda m: None if m == name else module_file(m))
+
+
+@every_patch
+@pytest.mark.parametrize("change", [rename, resign, rename_module])
+def test_a_seam_that_has_moved(patch, change, monkeypatch):
+    witness = Witness.of(patch)
+    for seam in dict.fromkeys(site.seam for site in patch.sites):
+        module, found = sys.modules[subjects.leaf(seam)], targets(seam)
+        objects = subjects.host_objects()
+        with monkeypatch.context() as fault:
+            change(fault, module, found)
+            with alone(patch) as boost:
+                assert sites(patch)[seam.name] == "unsupported"
+                fault.undo()  # The workloads know only the real names.
+                prefix = f"{module.__name__}:"
+                assert [p for p in subjects.replaced(objects) if p.startswith(prefix)] == []
+                assert seam.name != witness.seam or witness.gives_stock()
+        assert [RISK in warning for warning in boost.warnings] == [True] * patch.repair
+
+
+@pytest.mark.parametrize("patch", REPAIRS, ids=subjects.name_of)
+@pytest.mark.parametrize("fault", ["moved", "failed"])
+@pytest.mark.parametrize("needed", [True, False])
+def test_a_missed_repair_warns_once_the_card_is_known(patch, fault, needed, monkeypatch):
+    site = patch.sites[0]
+    if fault == "moved":
+        rename(monkeypatch, sys.modules[subjects.leaf(site.seam)], targets(site.seam))
+    else:
+        break_installers(monkeypatch, patch)
+    cards = ["gfx1036", min(site.gate) if needed else subjects.ARCH]
+    with (
+        rocm_torch(*cards, started=False) as machine,
+        alone(patch, arch=None, enable=None) as boost,
+    ):
+        assert (boost.warnings, machine.started) == ([], False)
+        machine.start()
+        assert len(boost.warnings) == (needed or fault == "failed")
+        assert any(patch.name in w and RISK in w for w in boost.warnings) == needed
