@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rocm_boost import installed, settings
 from rocm_boost.cli import console, relay, tune_summary, workbench
@@ -15,7 +15,8 @@ from rocm_boost.hardware.devices import Device
 from rocm_boost.patching import states
 from rocm_boost.report import probe
 from rocm_boost.settings import Settings
-from rocm_boost.tuning import store
+from rocm_boost.tuning import conditions, results, store
+from rocm_boost.tuning.results import Key, Result
 
 EXAMPLES = (sys.executable, "-m", "rocm_boost.cli.tune_examples")
 _MAX_RESTARTS = 5
@@ -54,8 +55,10 @@ def search(command: Sequence[str], user: Settings) -> int:
     if not ending.started:
         return ending.status
 
+    if ending.signalled:
+        _withdraw_attempts(gpus, before)
     kept.refresh()
-    found = [result for key, result in kept.all().items() if result != before.get(key)]
+    found = [r for key, r in kept.all().items() if r != before.get(key, Result(key))]
     if found:
         summary = tune_summary.table(found, before)
     elif ending.signalled:
@@ -66,6 +69,19 @@ def search(command: Sequence[str], user: Settings) -> int:
     # A command's stdout stays its own.
     console.create(stderr=bool(command)).print(summary, soft_wrap=True)
     return ending.status
+
+
+def _withdraw_attempts(gpus: Sequence[Device], before: Mapping[Key, Result]) -> None:
+    """A candidate that was running when the user stopped the search must not count as a crash."""
+    kept = store.current()
+    for gpu in gpus:
+        with conditions.sole_use(gpu) as alone:
+            kept.refresh()
+            for result in kept.all().values() if alone else ():
+                ended = tuple(t for t in result.timings if t.outcome != results.RUNNING)
+                is_new = result.key.stack.gpu == gpu.name and result != before.get(result.key)
+                if is_new and ended != result.timings:
+                    kept.put(dataclasses.replace(result, timings=ended))
 
 
 def _run_examples(variables: dict[str, str]) -> relay.Ending:

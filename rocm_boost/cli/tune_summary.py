@@ -28,9 +28,11 @@ def table(found: Sequence[Result], earlier: Mapping[Key, Result]) -> str:
         simulated = stack.simulated_arch and f"simulating {stack.simulated_arch}"
         return ", ".join(filter(None, (stack.gpu, stack.arch, simulated))), result.key.site
 
-    lines, last_card = [], None
+    lines: list[str] = []
+    last_card = None
     for (card, site), members in itertools.groupby(sorted(found, key=group), group):
-        lines += [] if card == last_card else [card]
+        if card != last_card:
+            lines += ["", card] if lines else [card]
         last_card = card
         lines += ["", site.ljust(_LABEL_WIDTH) + _FIGURES.format("before ms", "after ms", "ratio")]
         for result in members:

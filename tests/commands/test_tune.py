@@ -86,16 +86,21 @@ def test_the_built_in_search_outlives_a_candidate_that_crashes(boost_home):
 
 
 def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
-    process = start("--", sys.executable, "-c", LISTENER, results.dumps([FOUND]), home=boost_home)
+    attempt = Timing(Way("kv-layout"), results.RUNNING)
+    unfinished = Result(FOUND.key._replace(size="another size"), None, (attempt,))
+    stored = results.dumps([FOUND, unfinished])
+    process = start("--", sys.executable, "-c", LISTENER, stored, home=boost_home)
     try:
         assert process.stdout.readline() == "ready\n"
-        # The first is what a terminal does at Ctrl-C. A copy of it would precede the second.
-        for send, number in (
-            (os.killpg, signal.SIGINT),
-            (os.kill, signal.SIGUSR1),
-            (os.kill, signal.SIGINT),
-        ):
-            send(process.pid, number)
+        # Ctrl-C, with `tune` held back so that a copy could not merge with the original.
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        os.killpg(process.pid, signal.SIGINT)
+        heard = process.stdout.readline()
+        process.send_signal(signal.SIGCONT)
+        assert int(heard) == signal.SIGINT
+        for number in (signal.SIGUSR1, signal.SIGINT):
+            process.send_signal(number)
             assert int(process.stdout.readline()) == number
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
@@ -104,6 +109,7 @@ def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
     assert out == ""
     assert "1.50x" in err
     assert "now: kv-layout" in err
+    assert list(store.Store(boost_home).load().values()) == [FOUND, Result(unfinished.key)]
 
 
 def test_a_command_that_cannot_start(tune, tmp_path):
