@@ -83,9 +83,13 @@ def _packed_prefill(unknown: str, scale_factor: float, launch: Launch) -> Prefil
         windowed=any(launch.get(f"SLIDING_WINDOW_{side}", 0) > 0 for side in "QK"),
         tile={"block_m": launch["BLOCK_M"], "block_n": launch["BLOCK_N"]},
         unusual=None if known_grid else _UNKNOWN_GRID,
-        extra=next(filter(None, extras), None),
+        extra=_first(extras),
         scale_factor=scale_factor,
     )
+
+
+def _first(causes: tuple[object, ...]) -> str | None:
+    return next((str(cause) for cause in causes if cause), None)
 
 
 def _queries(query: Any, kv_heads: int) -> dict[str, Any]:
@@ -166,7 +170,7 @@ def _text_prefill(launch: Launch) -> Prefill:
             "block_n": launch["BLOCK_N"],
             "cache_block": launch["BLOCK_SIZE"],
         },
-        unusual=next(filter(None, causes), None),
+        unusual=_first(causes),
     )
 
 
@@ -210,7 +214,7 @@ def _unified_attention(module: ModuleType, launch: Launch) -> Prefill:
         causal=causal,
         windowed=windowed,
         tile={"block_m": launch["BLOCK_M"], "warps": launch.get("num_warps", 0)},
-        unusual=next(filter(None, causes), None),
+        unusual=_first(causes),
     )
 
 
@@ -246,5 +250,5 @@ def _w4a16(launch: Launch) -> Matmul:
             **{name.lower(): launch[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K")},
             "warps": launch.get("num_warps", 4),
         },
-        unusual=next(filter(None, causes), None),
+        unusual=_first(causes),
     )
