@@ -19,7 +19,7 @@ def chunked_attention(
     """Unmasked SDPA on `[batch, heads, tokens, head_dim]`; each chunk sees every key."""
     # One buffer: concatenating the chunks would hold the output twice.
     output = torch.empty_like(query)
-    for part, target in zip(query.split(rows, 2), output.split(rows, 2), strict=True):
+    for part, target in zip(torch.split(query, rows, 2), torch.split(output, rows, 2), strict=True):
         target.copy_(
             functional.scaled_dot_product_attention(
                 part, key, value, scale=scale, enable_gqa=grouped

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import types
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def backend_is_chosen() -> bool:
-    cuda = torch.backends.cuda
+    cuda: Any = torch.backends.cuda
     all_on = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
     return not (all_on and cuda.math_sdp_enabled()) or is_sdpa_replaced()
 

@@ -22,6 +22,7 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _PLAIN_IN_EXPORT = _PLAIN | {FakeTensor, FunctionalTensor}
 # Bound once: these run on every call, declined ones too.
 _function_modes = torch._C._len_torch_function_stack
+_mode_stack: Callable[[], list[object]] = torch.overrides._get_current_function_mode_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
@@ -54,8 +55,7 @@ def traced_circumstance(*tensors: Tensor | None) -> str | None:
     """The same, in terms that `torch.compile` can follow."""
     if _is_exporting():
         # Export brings modes and tensor types of its own.
-        modes = torch.overrides._get_current_function_mode_stack()
-        if any(not type(mode).__module__.startswith("torch.") for mode in modes):
+        if any(not type(mode).__module__.startswith("torch.") for mode in _mode_stack()):
             return WATCHED
         if any(type(t) not in _PLAIN_IN_EXPORT for t in tensors if t is not None):
             return WATCHED
@@ -89,8 +89,7 @@ def _any_requires_grad(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None)
 
 def _has_foreign_mode() -> bool:
     """`torch.set_default_device` is a mode too, but one that changes no result."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(not isinstance(mode, DeviceContext) for mode in modes)
+    return any(not isinstance(mode, DeviceContext) for mode in _mode_stack())
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

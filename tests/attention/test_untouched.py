@@ -176,7 +176,7 @@ def test_jit_script_keeps_sdpa_and_warns_where_that_loses_a_repair(arch, warning
         scripted = torch.jit.script(block)
     assert "aten::scaled_dot_product_attention" in str(scripted.inlined_graph)
     assert_close(scripted(x), block(x))
-    assert len(boost.warnings) == warnings
+    assert ["torch.jit.script" in said for said in boost.warnings] == [True] * warnings
     torch.jit.save(scripted, io.BytesIO())
 
 
