@@ -8,7 +8,7 @@ import torch
 import triton
 
 from tests.launches import hosts
-from tests.launches.hosts import ENCODER, TEXT, UNIFIED
+from tests.launches.hosts import ENCODER, TEXT, UNIFIED, W4A16
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 
@@ -18,9 +18,9 @@ SHAPE = {"lengths": [70], "heads": 1, "head_dim": 32}
 PAGED = SHAPE | {"contexts": [9], "kv_heads": 1}
 
 
-def launch_of(job):
+def launch_of(job, workload=ENCODER):
     """The stock launch's grid, and its arguments by name."""
-    with hosts.watching(ENCODER, execute=False) as seen:
+    with hosts.watching(workload, execute=False) as seen:
         job.run()
     return seen[0].pop("grid"), seen[0]
 
@@ -99,19 +99,23 @@ def test_a_kernel_that_has_moved_is_left_alone(change, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_core_a_launcher_traced_by_torch_compile_still_runs(backend, device):
-    """The launch is replayed, since the launcher asks the platform things that do not trace."""
-    job = hosts.build(ENCODER, device, **SHAPE)
-    grid, arguments = launch_of(job)
-    host = hosts.module(ENCODER)
+    """The launch is replayed, since the launcher asks the platform things that do not trace.
 
-    def launcher(query, out):
-        host._fwd_kernel[grid](**{**arguments, "Q": query, "Out": out})
+    It is the 4-bit GEMM's because Inductor fails on vLLM's attention kernel.
+    """
+    job = hosts.build(W4A16, device, m=70, n=72, k=128, group_size=64)
+    grid, arguments = launch_of(job, W4A16)
+    host = hosts.module(W4A16)
+
+    def launcher(x, out):
+        host._triton_w4a16_skinny_fmt_kernel[grid](**{**arguments, "a_ptr": x, "c_ptr": out})
         return out
 
+    out = arguments["c_ptr"].fill_(torch.nan)
     torch.compiler.reset()
     with boosted(**NARROWEST) as boost:
         compiled = torch.compile(launcher, fullgraph=True, backend=backend)
-        hosts.assert_close(compiled(arguments["Q"], arguments["Out"]), job.reference())
+        hosts.assert_close(compiled(arguments["a_ptr"], out), job.reference())
         assert boost.warnings == []
 
 
