@@ -47,7 +47,9 @@ def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..
     seam, route = router.seam.name, eager_route(router, token_major=True)
     is_compiling = torch.compiler.is_compiling
 
-    def arguments(
+    # Named parameters, because repacking `**kwargs` would cost a third of a declined call's budget.
+    @functools.wraps(stock)
+    def native_attention(
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -55,37 +57,26 @@ def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
-        enable_gqa: bool = False,
-        return_lse: bool = False,
-        _parallel_config: object = None,
-    ) -> tuple[tuple[Any, ...], bool]:
-        """SDPA's arguments, and whether they say all that the backend would do."""
-        complete = not return_lse and _parallel_config is None
+        *more: Any,
+        **later: Any,
+    ) -> Tensor:
+        given = (query, key, value, attn_mask, dropout_p, is_causal, scale, *more)
+        host_only = more or later.get("return_lse") or later.get("_parallel_config") is not None
         if attn_mask is not None and _is_key_mask(attn_mask, query, key):
             # Newer releases read this as one row for each batch entry, older ones for each query.
-            complete = complete and not 1 < query.size(0) == query.size(1)
+            host_only = host_only or 1 < query.size(0) == query.size(1)
             attn_mask = attn_mask[:, None, None]
-        return (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), complete
-
-    @functools.wraps(stock)
-    def native_attention(*args: Any, **kwargs: Any) -> Tensor:
-        try:
-            sdpa_arguments, complete = arguments(*args, **kwargs)
-        except (TypeError, AttributeError, IndexError):
-            output = None  # The host will say what is wrong with them.
-        else:
-            host_call = None if complete else functools.partial(stock, *args, **kwargs)
-            if is_compiling():
-                output = route_traced(seam, True, host_call, *sdpa_arguments)
-            else:
-                output = route(host_call, *sdpa_arguments)
-        return stock(*args, **kwargs) if output is None else output
+        host_call = functools.partial(stock, *given, **later) if host_only else None
+        grouped = later.get("enable_gqa", False)
+        arguments = (host_call, query, key, value, attn_mask, dropout_p, is_causal, scale, grouped)
+        output = route_traced(seam, True, *arguments) if is_compiling() else route(*arguments)
+        return stock(*given, **later) if output is None else output
 
     return native_attention
 
 
 def _is_key_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:
-    if not isinstance(mask, Tensor) or mask.ndim != 2:
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or not query.ndim == key.ndim == 4:
         return False
     return mask.size(0) == query.size(0) and mask.size(1) == key.size(1)
 
