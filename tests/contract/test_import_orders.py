@@ -40,7 +40,7 @@ def test_it_runs_and_matches_the_reference(seen, patch):
 
 def test_undo_reaches_the_modules_that_imported_a_wrapper_by_name(seen):
     names = [place.partition(":")[2] for place in seen["undone"]["before"]]
-    assert names.count("apply_unquantized_linear") > 1
+    assert names.count("update_environment_variables") > 1
     assert seen["undone"]["after"] == []
 
 

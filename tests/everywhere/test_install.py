@@ -44,7 +44,10 @@ def test_install_and_uninstall(installer, kind, source, dist, tmp_path):
     assert '"hook": "startup"' in call(venv.scripts / "rocm-boost", "status", "--json")
 
     getattr(venv, installer)("uninstall", "rocm-boost")
-    assert venv.files() == before
+    left = venv.files() ^ before
+    if (installer, kind) == ("uv", "editable"):  # uv keeps the bytecode of setuptools' finder.
+        left = {path for path in left if not path.match("__pycache__/__editable__*.pyc")}
+    assert left == set()
     assert toys.run(PROGRAM) == [False, None]
 
 

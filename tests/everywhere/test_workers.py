@@ -1,7 +1,6 @@
 """Workers get the same patches and the same kill switches as the program that starts them."""
 
 import json
-import socket
 import tempfile
 
 import pytest
@@ -30,11 +29,12 @@ def test_fork_and_spawn(tmp_path):
 
 
 def test_torchrun(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    rig.run([*torchrun, *loopback, "-m", "tests.everywhere.worker", tmp_path], env=VARIABLES)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    # Through a file: torch's TCP store listens on every interface, and asks DNS about its peers.
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+    torchrun += [f"--rdzv-endpoint={tmp_path / 'rendezvous'}"]
+    variables = {**VARIABLES, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    rig.run([*torchrun, "-m", "tests.everywhere.worker", tmp_path], env=variables)
     assert_alike(tmp_path, ["0", "1"])
 
 
