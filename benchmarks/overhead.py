@@ -6,13 +6,14 @@ kernel's jitter would drown a microsecond.
 """
 
 import contextlib
-import gc
+import operator
 import platform
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import venv
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ from unittest import mock
 from tests.rig import machine
 
 ROOT = Path(__file__).resolve().parents[1]
-ROUNDS, CALLS = 60, 200
+ROUNDS, SAMPLES, CALLS = 40, 15, 20
 
 
 def start_up() -> None:
@@ -75,11 +76,8 @@ def instant_kernels() -> Iterator[None]:
 
 
 def microseconds(run: Callable[[], object]) -> float:
-    run()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        run()
-    return (time.perf_counter() - start) / CALLS * 1e6
+    """The best of many short samples: whatever else the machine does can only add time."""
+    return min(timeit.repeat(run, number=CALLS, repeat=SAMPLES)) / CALLS * 1e6
 
 
 HEADS = {"heads": 4, "head_dim": 64}
@@ -116,20 +114,16 @@ def routing() -> None:
             modes["taken"] = settings(ENABLE=patch, SET=no_limits(patch))
         times = {mode: [] for mode in modes}
         ledger.forget()
-        gc.disable()
         with instant_kernels():
             for _ in range(ROUNDS):
                 for mode, chosen in modes.items():
                     with runtime.using(chosen):
                         times[mode].append(microseconds(job.run))
-        gc.enable()
-        if patch and ledger.calls(patch) != ROUNDS * (CALLS + 1):
+        if patch and ledger.calls(patch) != ROUNDS * SAMPLES * CALLS:
             sys.exit(f"{patch} did not take exactly the calls meant for it")
+        # Neighbouring rounds are compared, because a shared machine's speed drifts.
         stock = times.pop("stock")
-        extra = (
-            statistics.median(ours - theirs for ours, theirs in zip(column, stock, strict=True))
-            for column in times.values()
-        )
+        extra = (statistics.median(map(operator.sub, column, stock)) for column in times.values())
         print(f"{title:26}", *(f"{value:8.1f}" for value in extra), flush=True)
 
 

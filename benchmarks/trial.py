@@ -10,7 +10,9 @@ call and with each candidate that was raced. On an AMD card, leave ROCM_BOOST_AR
 import hashlib
 import json
 import math
+import operator
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -34,6 +36,11 @@ SHAPES: list[tuple[str, dict[str, Any]]] = [
     ("diffusers:attention", {"tokens": 18600, "heads": 40, "head_dim": 128}),
     ("diffusers:attention", {"tokens": 18600, "keys": 512, "heads": 40, "head_dim": 128}),
     ("diffusers:attention", {"tokens": 4096, "heads": 16, "head_dim": 72, "batch": 2}),
+    ("diffusers:attention", {"tokens": 9216, "heads": 24, "head_dim": 64}),
+    ("diffusers:attention", {"tokens": 17776, "heads": 30, "head_dim": 64}),
+    ("transformers:attention", {"tokens": 8192, "causal": True, **QWEN3}),
+    ("vllm:encoder_prefill", {"lengths": [8192], "heads": 16, "head_dim": 72}),
+    ("vllm:encoder_prefill", {"lengths": [2048] * 8, "heads": 16, "head_dim": 64}),
     ("diffusers:processor", {"tokens": 4096, "heads": 10, "head_dim": 64, "batch": 2}),
     ("diffusers:processor", {"tokens": 1024, "heads": 20, "head_dim": 64, "batch": 2}),
     ("transformers:attention", {"tokens": 4096, "causal": True, **QWEN3}),
@@ -68,7 +75,7 @@ SHAPES: list[tuple[str, dict[str, Any]]] = [
         for m, n, k in ((32400, 5120, 5120), (32400, 13824, 5120), (4096, 3072, 3072))
     ),
 ]
-ROUNDS, SAMPLE_SECONDS = 9, 0.01
+ROUNDS, SAMPLE_SECONDS = 15, 0.015
 
 
 def title(workload: str, shape: dict[str, Any]) -> str:
@@ -86,8 +93,11 @@ def meet(workload: str, shape: dict[str, Any], kept: store.Store) -> dict[str, A
     return {"bits": hashlib.sha256(output).hexdigest(), "new": results.dumps(new)}
 
 
-def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> dict[str, float]:
+def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> dict[str, Any]:
+    """The chosen path's speed against stock and each candidate, as medians of paired rounds."""
     import torch
+
+    busy: list[float] = []
 
     def sample(run: Callable[[], object], repeats: int) -> float:
         run()
@@ -95,8 +105,11 @@ def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> 
         start = time.perf_counter()
         for _ in range(repeats):
             run()
+        launched = time.perf_counter()
         torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
+        end = time.perf_counter()
+        busy.append((launched - start) / (end - start))
+        return (end - start) / repeats
 
     modes = {"stock": runtime.STOPPED, "chosen": runtime.read_settings()}
     for timing in result.timings:
@@ -111,11 +124,22 @@ def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> 
     job = workloads.build(workload, "cuda", "bfloat16", **shape)
     repeats = math.ceil(SAMPLE_SECONDS / sample(job.run, 1))
     times: dict[str, list[float]] = {mode: [] for mode in modes}
-    for number in range(ROUNDS):
-        for mode in list(modes)[:: -1 if number % 2 else 1]:
+    python_share, order = [], random.Random(0)
+    for _ in range(ROUNDS):
+        for mode in order.sample(list(modes), len(modes)):
             with runtime.using(modes[mode]):
                 times[mode].append(sample(job.run, repeats))
-    return {mode: statistics.median(samples) for mode, samples in times.items()}
+            if mode == "stock":
+                python_share.append(busy[-1])
+    chosen = times.pop("chosen")
+    speeds = {m: statistics.median(map(operator.truediv, t, chosen)) for m, t in times.items()}
+    return {
+        "stock": speeds["stock"],
+        "best": min(speeds.values()),
+        "ms": statistics.median(times["stock"]) * 1e3,
+        # The GPU waits for Python, so the time is the launch's and any routing shows in it.
+        "launch_bound": statistics.median(python_share) > 0.9,
+    }
 
 
 def child(step: str, pattern: str, folder: Path) -> None:
@@ -141,18 +165,18 @@ def main(pattern: str = "") -> None:
         first, second, again = (json.loads(Path(folder, f"{s}.json").read_text()) for s in steps)
     stored = {name: results.loads(first[name]["new"].encode())[0] for name in again}
     print(*{result.key.stack.gpu for result in stored.values()})
-    print("seconds  vs stock  vs best  shape -> choice")
-    gains, shortfalls = [], []
-    for name, times in again.items():
-        chosen = times.pop("chosen")
-        gains.append(times["stock"] / chosen)
-        shortfalls.append(min(times.values()) / chosen)
-        columns = f"{stored[name].seconds:7.1f} {gains[-1]:8.2f}x {shortfalls[-1]:7.2f}x"
-        print(f"{columns}  {name} -> {stored[name].choice}")
+    print("trial s  stock ms  vs stock  vs best  shape -> choice  (* launch-bound)")
+    for name, row in again.items():
+        figures = f"{row['ms']:9.3f} {row['stock']:8.2f}x {row['best']:7.2f}x"
+        mark = "*" if row["launch_bound"] else " "
+        print(f"{stored[name].seconds:7.1f} {figures} {mark}{name} -> {stored[name].choice}")
+    for kind, bound in (("GPU-bound", False), ("launch-bound", True)):
+        if rows := [row for row in again.values() if row["launch_bound"] == bound]:
+            stock, best = (min(row[against] for row in rows) for against in ("stock", "best"))
+            print(f"{len(rows)} {kind} shapes: at worst {stock:.3f}x stock, {best:.3f}x the best")
     seconds = [result.seconds for result in stored.values()]
     print(f"{len(again)} of {len(first)} shapes had a trial")
     print(f"seconds a trial: median {statistics.median(seconds):.2f}, most {max(seconds):.2f}")
-    print(f"worst speed against stock {min(gains):.3f}x, against the best {min(shortfalls):.3f}x")
     same = sum(first[name]["bits"] == row["bits"] for name, row in second.items())
     trials = sum(len(results.loads(row["new"].encode())) for row in second.values())
     print(f"second process: {trials} trials, the same bits for {same} of {len(second)} shapes")

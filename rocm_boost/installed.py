@@ -15,7 +15,7 @@ from typing import Any
 
 SUPPORTED = {
     "diffusers": ("0.35.0", "0.43.0"),
-    "transformers": ("4.57.0", "5.27.1"),
+    "transformers": ("4.57.1", "5.27.1"),
     "vllm": ("0.14.0", "0.35.0"),
     "sglang": ("0.5.12", "1.0.1"),
 }

@@ -31,7 +31,7 @@ def agrees(output: object, reference: Tensor) -> bool:
     longest = max(range(reference.ndim - 1), key=reference.size)
     rows = max(1, BLOCK_ELEMENTS * reference.size(longest) // reference.numel())
     errors, sizes = [], []
-    blocks = zip(output.split(rows, longest), reference.split(rows, longest), strict=True)
+    blocks = zip(*(torch.split(t, rows, longest) for t in (output, reference)), strict=True)
     for block, expected in blocks:
         wide = expected.float()
         errors.append(torch.linalg.vector_norm(block - wide, dim=-1).flatten())

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rocm_boost.routes.launch import Launch
 
 _NAME = "attention-kernel"
+_PACKED_ARGUMENTS = ("Q", "K", "V", "Out", "B_Start_Loc", "B_Seqlen", "sm_scale")
 
 
 def _guard(call: Attention | Prefill) -> str | None:
@@ -75,28 +76,31 @@ def _prepare_sdpa(facts: Attention, values: Values) -> Runner:
 
 
 def _prepare_packed(facts: Prefill, values: Values) -> Runner:
-    import torch
-
     from rocm_boost.ops.attention import packed_attention
 
     tile = _tile(values)
 
-    @torch.no_grad()  # The hosts' kernels take tensors that want gradients, and give none.
     def run(launch: Launch) -> Any:
+        query, key, value, out, starts, lengths, scale = launch.pick(_PACKED_ARGUMENTS)
+        if query.requires_grad or key.requires_grad or value.requires_grad or out.requires_grad:
+            # The hosts' kernels take tensors that want gradients, and give none.
+            query, key, value, out = (tensor.detach() for tensor in (query, key, value, out))
+        if starts.numel() > facts.sequences + 1:  # It is part of a longer buffer.
+            starts = starts[: facts.sequences]
         window: tuple[int | None, int | None] = (None, None)
         if facts.windowed:  # The hosts write "no bound" as 0.
             left, right = launch["SLIDING_WINDOW_Q"], launch["SLIDING_WINDOW_K"]
             window = (left if left > 0 else None, right if right > 0 else None)
         packed_attention(
-            launch["Q"],
-            launch["K"],
-            launch["V"],
-            launch["B_Start_Loc"][: facts.sequences],  # It may be part of a longer buffer.
-            launch["B_Seqlen"],
+            query,
+            key,
+            value,
+            starts,
+            lengths,
             facts.longest,
-            out=launch["Out"],
+            out=out,
             causal=facts.causal,
-            scale=launch["sm_scale"] * facts.scale_factor,
+            scale=scale * facts.scale_factor,
             window=window,
             tile=tile,
         )

@@ -61,6 +61,13 @@ class Member:
             self.decline(cause)
         return not cause
 
+    def covers(self, facts: Facts) -> bool:
+        """Whether a call of these sizes could be the patch's without a measurement."""
+        if self.patch.name in settings.current.disabled:
+            return False
+        is_on = self.is_enabled or facts.device.arch in self.site.gate
+        return is_on and not self._beyond_limits(facts, defaults=True)
+
     def forced(self, facts: Facts) -> Choice | None:
         """What `ROCM_BOOST_ENABLE` makes of a call that the patch admits."""
         return self._first(facts, None) if self.is_enabled else None

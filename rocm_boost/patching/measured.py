@@ -34,6 +34,15 @@ class Measured:
     def _stack(self) -> Stack:
         return Stack.of(self._facts.device, self._seam.host)
 
+    def could_matter(self) -> bool:
+        """Whether a trial or a stored result could decide any call of these sizes."""
+        device = self._facts.device
+        if not (self._facts.size and device.is_gpu):
+            return False
+        return conditions.are_on(device) or any(
+            key[:2] == (self._stack, self._seam.name) for key in store.current().all()
+        )
+
     def has_any_win(self) -> bool:
         names = {member.patch.name for member in self._members}
         return self._facts.device.is_gpu and any(

@@ -66,6 +66,10 @@ class Facts(Protocol):
         """The exact sizes, for a person to read."""
 
     @property
+    def unusual(self) -> str | None:
+        """Why no speed-up may take the call, if none may. Its sizes may then be placeholders."""
+
+    @property
     def compiled(self) -> bool:
         """Whether the call comes from code that `torch.compile` made."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -34,13 +35,28 @@ class Router:
         routers[seam.name] = self
 
     def decide(
-        self, signature: Hashable, describe: Callable[[T], Facts], about: T
+        self,
+        signature: Hashable,
+        describe: Callable[[T], Facts],
+        about: T,
+        outline: Hashable | None = None,
     ) -> Runner | None:
-        """Make and keep the plan for a new signature. Never raises."""
-        plan = self._safely(lambda: self._plan(describe(about)))
+        """Make and keep the plan for a new signature. Never raises.
+
+        `outline` is a cheaper signature, of sizes, dtype and device alone. It is entered as the
+        stock call if those already rule every patch out, so that most calls are declined at once.
+        """
         if len(self.plans) >= _MAX_PLANS:
             self.plans.clear()
-        self.plans[signature] = plan
+
+        def step() -> Runner | None:
+            facts = describe(about)
+            plan = self._plan(facts)
+            if plan is None and outline is not None and self._is_out_of_reach(facts):
+                self.plans[outline] = None
+            return plan
+
+        plan = self.plans[signature] = self._safely(step)
         return plan
 
     def when_tracing(self, describe: Callable[[], Facts]) -> str | None:
@@ -77,6 +93,15 @@ class Router:
             return plan_for(forced)
         shipped = self._first(members, Member.shipped, facts)
         return measured.plan(shipped, plan_for, self.plans.clear)
+
+    def _is_out_of_reach(self, facts: Facts) -> bool:
+        """For a call that needs no repair: would its mask, strides and the like change nothing?"""
+        if facts.unusual or log.logger.isEnabledFor(logging.DEBUG):  # Every cause is to be logged.
+            return False
+        speed_ups = [member for member in self.members if not member.patch.repair]
+        if any(member.covers(facts) for member in speed_ups):
+            return False
+        return not Measured(self.seam, facts, speed_ups).could_matter()
 
     def _admit(self, facts: Facts) -> tuple[Choice | None, list[Member]]:
         """The repair that the call needs, if any, and the speed-ups that are safe for it."""

@@ -44,41 +44,40 @@ def at_native_backend(module: ModuleType, swaps: Swaps, router: Router) -> None:
 
 
 def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    seam, route = router.seam.name, eager_route(router, token_major=True)
-    is_compiling = torch.compiler.is_compiling
+    route = eager_route(router, token_major=True)
+    traced = functools.partial(route_traced, router.seam.name, True)
+    names, is_compiling = (*_BACKEND_ARGUMENTS, *_LATER_ARGUMENTS), torch.compiler.is_compiling
 
-    # Named parameters, because repacking `**kwargs` would cost a third of a declined call's budget.
     @functools.wraps(stock)
-    def native_attention(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        *more: Any,
-        **later: Any,
-    ) -> Tensor:
-        given = (query, key, value, attn_mask, dropout_p, is_causal, scale, *more)
-        host_only = more or later.get("return_lse") or later.get("_parallel_config") is not None
-        if attn_mask is not None and _is_key_mask(attn_mask, query, key):
+    def native_attention(*args: Any, **kwargs: Any) -> Tensor:
+        given = (dict(zip(names, args, strict=False)) | kwargs if args else kwargs).get
+        query: Any = given("query")
+        key, mask = given("key"), given("attn_mask")
+        host_only = given("return_lse") or given("_parallel_config") is not None
+        if mask is not None and _is_key_mask(mask, query, key):
             # Newer releases read this as one row for each batch entry, older ones for each query.
             host_only = host_only or 1 < query.size(0) == query.size(1)
-            attn_mask = attn_mask[:, None, None]
-        host_call = functools.partial(stock, *given, **later) if host_only else None
-        grouped = later.get("enable_gqa", False)
-        arguments = (host_call, query, key, value, attn_mask, dropout_p, is_causal, scale, grouped)
-        output = route_traced(seam, True, *arguments) if is_compiling() else route(*arguments)
-        return stock(*given, **later) if output is None else output
+            mask = mask[:, None, None]
+        output: Tensor | None = (traced if is_compiling() else route)(
+            functools.partial(stock, *args, **kwargs) if host_only else None,
+            query,
+            key,
+            given("value"),
+            mask,
+            given("dropout_p", 0.0),
+            given("is_causal", False),
+            given("scale"),
+            given("enable_gqa", False),
+        )
+        return stock(*args, **kwargs) if output is None else output
 
     return native_attention
 
 
-def _is_key_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+def _is_key_mask(mask: Any, query: Any, key: Any) -> bool:
     if not isinstance(mask, Tensor) or mask.ndim != 2 or not query.ndim == key.ndim == 4:
         return False
-    return mask.size(0) == query.size(0) and mask.size(1) == key.size(1)
+    return bool(mask.size(0) == query.size(0) and mask.size(1) == key.size(1))
 
 
 def _routed_backward(router: Router, stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,6 +117,8 @@ def _forwarder(router: Router, path: list[str], real: Any) -> ModuleType:
     # Looked up at each use, so that later changes to the real module show.
     vars(stand_in)["__getattr__"] = functools.partial(getattr, real)
     vars(stand_in)["__dir__"] = functools.partial(dir, real)
+    if real is torch:  # Transformers asks it on every call, and a forwarded look-up is slow.
+        vars(stand_in)["jit"] = torch.jit
     if path:
         setattr(stand_in, path[0], _forwarder(router, path[1:], getattr(real, path[0])))
     else:

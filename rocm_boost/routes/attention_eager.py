@@ -15,19 +15,19 @@ from rocm_boost.routes import context
 from rocm_boost.routes.attention_call import HOST_ONLY, AttentionCall, swap_layout
 
 
-def eager_route(
+def eager_route(  # noqa: C901 - Each further function call would cost every declined call.
     router: Router, *, token_major: bool, compiled: bool = False
 ) -> Callable[..., Tensor | None]:
     """The route takes SDPA's arguments, and returns None where the stock call should run.
 
     With `token_major`, tensors come and go as `[batch, tokens, heads, head_dim]`.
     """
-    plans, circumstance_of = router.plans, context.circumstance
+    plans, plain, circumstance_of = router.plans, context.PLAIN, context.circumstance
     is_any_autocast_on = context.is_any_autocast_on
     flash, efficient = torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled
     cudnn, math = torch._C._get_cudnn_sdp_enabled, torch._C._get_math_sdp_enabled
 
-    def route(
+    def route(  # noqa: C901
         host_call: Callable[[], Tensor] | None,
         query: Any = None,  # With defaults, so that it is SDPA that names a missing argument.
         key: Any = None,
@@ -41,19 +41,22 @@ def eager_route(
     ) -> Tensor | None:
         signature: tuple[Any, ...]
         try:
-            circumstance = (
-                HOST_ONLY if host_call or unknown else circumstance_of(query, key, value, attn_mask)
-            )
-            if circumstance is None and query.is_nested:  # It has no shape; only SDPA can take it.
-                circumstance = context.WATCHED
             autocast = is_any_autocast_on() and context.autocast_dtype(query)
+            outline = None
+            try:
+                if type(query) in plain and type(key) in plain:
+                    outline = (query.shape, key.shape, query.dtype, query.get_device(), autocast)
+                    if outline in plans:
+                        return None
+                circumstance = circumstance_of(query, key, value, attn_mask)
+            except RuntimeError:  # A nested tensor has no shape, and only SDPA can take it.
+                circumstance = context.WATCHED
+            if host_call or unknown:
+                circumstance = HOST_ONLY
             if circumstance is None:
                 signature = (
-                    query.shape,
-                    key.shape,
+                    outline,
                     value.shape,
-                    query.dtype,
-                    query.get_device(),
                     query.stride(),
                     key.stride(),
                     value.stride(),
@@ -61,7 +64,6 @@ def eager_route(
                     not dropout_p,
                     is_causal,
                     enable_gqa,
-                    autocast,
                     flash(),
                     efficient(),
                     cudnn(),
@@ -99,7 +101,7 @@ def eager_route(
                 raise
             return None  # Arguments that SDPA refuses too, so the stock call will say why.
         if plan is UNDECIDED:
-            plan = router.decide(signature, call.describe, compiled)
+            plan = router.decide(signature, call.describe, compiled, outline)
             if plan is None:
                 return None
         output: Tensor = plan(call)

@@ -18,8 +18,8 @@ GRADIENTS = "gradients are on"
 WATCHED = "a torch mode or tensor subclass is watching"
 TRACED = "a tracer or functorch transform is running"
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_PLAIN_IN_EXPORT = _PLAIN | {FakeTensor, FunctionalTensor}
+PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN_IN_EXPORT = PLAIN | {FakeTensor, FunctionalTensor}
 # Bound once: these run on every call, declined ones too.
 _function_modes = torch._C._len_torch_function_stack
 _mode_stack: Callable[[], list[object]] = torch.overrides._get_current_function_mode_stack
@@ -38,9 +38,9 @@ def traced_as_constant(function: F) -> F:
 
 def circumstance(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None) -> str | None:
     """What keeps a call on these tensors from being plain eager inference, if anything does."""
-    if type(a) not in _PLAIN or type(b) not in _PLAIN:
+    if type(a) not in PLAIN or type(b) not in PLAIN:
         return WATCHED
-    if type(c) not in _PLAIN or type(d) not in _PLAIN:
+    if type(c) not in PLAIN or type(d) not in PLAIN:
         return WATCHED
     if _dispatch_modes() or (_function_modes() and _has_foreign_mode()):
         return WATCHED
@@ -60,7 +60,7 @@ def traced_circumstance(*tensors: Tensor | None) -> str | None:
         if any(type(t) not in _PLAIN_IN_EXPORT for t in tensors if t is not None):
             return WATCHED
         return TRACED  # An exported program must run where this package is not installed.
-    if _has_foreign_mode() or any(type(t) not in _PLAIN for t in tensors if t is not None):
+    if _has_foreign_mode() or any(type(t) not in PLAIN for t in tensors if t is not None):
         return WATCHED
     if _is_tracing_a_transform():
         return TRACED

@@ -64,6 +64,10 @@ class Launch:
     def __getitem__(self, name: str) -> Any:
         return self.kwargs[name] if name in self.kwargs else self.args[self.positions[name]]
 
+    def pick(self, names: Sequence[str]) -> list[Any]:
+        args, kwargs, positions = self.args, self.kwargs, self.positions
+        return [kwargs[name] if name in kwargs else args[positions[name]] for name in names]
+
     def get(self, name: str, default: Any = None) -> Any:
         passed = name in self.kwargs or self.positions.get(name, len(self.args)) < len(self.args)
         return self[name] if passed else default
@@ -79,7 +83,7 @@ class Launch:
         return _start(self.kernel, grid or self.grid, self.args, {**self.kwargs, **changes})
 
     def inputs(self) -> list[Tensor]:
-        return [self[name] for name in self.spec.inputs]
+        return self.pick(self.spec.inputs)
 
     def rehearsal(self) -> Launch:
         output = self[self.spec.output]
@@ -102,9 +106,14 @@ class Launch:
         return None
 
 
+def _forwarding_getitem(kernel: Any) -> object:
+    """Triton's own `[grid]`, if the kernel has it. It only calls `run`, so we may skip it."""
+    method = getattr(type(kernel), "__getitem__", None)
+    return method if getattr(method, "__module__", None) == "triton.runtime.jit" else None
+
+
 def _start(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    # Triton's own `[grid]` only forwards to `run`. Skipping it pays for our frame.
-    if getattr(type(kernel).__getitem__, "__module__", None) == "triton.runtime.jit":
+    if _forwarding_getitem(kernel):
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
     return kernel[grid](*args, **kwargs)
 
@@ -144,6 +153,7 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
     shaped_by_position = operator.itemgetter(*(positions[name] for name in spec.shaped))
     shaped_by_keyword = operator.itemgetter(*spec.shaped)
     plans, hint_of, is_compiling = router.plans, spec.hint, torch.compiler.is_compiling
+    forwarding = _forwarding_getitem(kernel)
 
     def launch(grid: Any, hint: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -178,6 +188,8 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
                 plan = router.decide(signature, spec.describe, call)
             if plan is not None:
                 return plan(call)
+        if type(kernel).__getitem__ is forwarding:  # What `_start` would do, less one call.
+            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
         return _start(kernel, grid, args, kwargs)
 
     class RoutedKernel(_Transparent):

@@ -59,15 +59,13 @@ def at_unquantized_linear(module: ModuleType, swaps: Swaps, router: Router) -> N
     seam, eager = router.seam.name, _eager_route(router, host_path, compiled=False)
     is_compiling = torch.compiler.is_compiling
 
-    def route(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if is_compiling():
-            return _route_traced(seam, host_path, x, weight, bias)
-        return eager(x, weight, bias)
+    def traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        return _route_traced(seam, host_path, x, weight, bias)
 
     def routed_function(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(stock)
         def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-            output = route(x, weight, bias)
+            output = (traced if is_compiling() else eager)(x, weight, bias)
             return stock(x, weight, bias) if output is None else output
 
         return linear
@@ -75,7 +73,7 @@ def at_unquantized_linear(module: ModuleType, swaps: Swaps, router: Router) -> N
     def routed_method(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(stock)
         def apply(self: object, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-            output = route(x, layer.weight, bias)
+            output = (traced if is_compiling() else eager)(x, layer.weight, bias)
             return stock(self, layer, x, bias) if output is None else output
 
         return apply
@@ -97,7 +95,7 @@ def _never(*_: object) -> bool:
 
 
 def _eager_route(router: Router, host_path: HostPath, *, compiled: bool) -> Route:
-    plans, circumstance_of = router.plans, context.circumstance
+    plans, plain, circumstance_of = router.plans, context.PLAIN, context.circumstance
     is_any_autocast_on = context.is_any_autocast_on
 
     def describe(call: LinearCall) -> Matmul:
@@ -107,33 +105,35 @@ def _eager_route(router: Router, host_path: HostPath, *, compiled: bool) -> Rout
         return _facts(x.get_device(), x.dtype, m, n, k, bias is not None, oddity, compiled)
 
     def route(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        if circumstance := circumstance_of(x, weight, bias):
-            if circumstance not in plans:
-                plans[circumstance] = None
-                router.decline(circumstance)
-            return None
         try:
+            outline = None
+            if type(x) in plain and type(weight) in plain:
+                outline = (x.shape, weight.shape, x.dtype, x.get_device())
+                if outline in plans:
+                    return None
+            if circumstance := circumstance_of(x, weight, bias):
+                if circumstance not in plans:
+                    plans[circumstance] = None
+                    router.decline(circumstance)
+                return None
             signature = (
-                x.shape,
-                weight.shape,
-                x.dtype,
+                outline,
                 weight.dtype,
                 bias is not None and (bias.shape, bias.dtype, bias.stride(), bias.device),
-                x.get_device(),
                 x.is_meta,
                 weight.device,
                 x.is_contiguous() and weight.is_contiguous(),
                 is_any_autocast_on() and context.autocast_dtype(x),
                 compiled,
             )
-        except (AttributeError, RuntimeError):
+        except (AttributeError, RuntimeError, TypeError):
             return None  # Not tensors that we know. The stock call copes, or says why not.
         plan = plans.get(signature, UNDECIDED)
         if plan is None:
             return None
         call = LinearCall(x, weight, bias)
         if plan is UNDECIDED:
-            plan = router.decide(signature, describe, call)
+            plan = router.decide(signature, describe, call, outline)
         return None if plan is None else plan(call)  # type: ignore[no-any-return,unused-ignore]
 
     return route
@@ -190,7 +190,7 @@ def _route_traced(
     return output
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@context.traced_as_constant
 def _is_wanted(seam: str, index: int, dtype: torch.dtype, n: int, k: int, bias: bool) -> bool:
     describe = functools.partial(_facts, index, dtype, 1, n, k, bias, None, True)
     return routers[seam].when_tracing(describe) is not None
