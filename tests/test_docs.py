@@ -1,0 +1,86 @@
+"""Keeps the manual true to the code. A failure prints the text that belongs there."""
+
+import json
+import re
+
+import pytest
+
+from rocm_boost import installed
+from rocm_boost.hardware import architectures
+from rocm_boost.patches import PATCHES
+from rocm_boost.patching.records import Limit
+from rocm_boost.tuning import results
+from tests import rig
+
+DOCS = rig.ROOT / "docs"
+PAGES = [rig.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+HOST_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+VARIABLE_GATES = {"miopen": "RDNA 3+"}
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def host_name(host):
+    return HOST_NAMES.get(host, host.title())
+
+
+def row(patch):
+    hosts = ", ".join(dict.fromkeys(host_name(site.seam.host) for site in patch.sites)) or "torch"
+    gate = architectures.describe(frozenset().union(*(site.gate for site in patch.sites)))
+    gate = gate or VARIABLE_GATES.get(patch.name, "")
+    return f"| [`{patch.name}`](#{patch.name}) | {patch.summary} | {hosts} | {gate} |"
+
+
+def host_row(host):
+    oldest, newest = installed.SUPPORTED[host]
+    return f"| {host_name(host)} | {oldest} to {newest} |"
+
+
+def reference(patch):
+    lines = [f"Kill switch: `ROCM_BOOST_DISABLE={patch.name}`"]
+    if patch.parameters:
+        lines += ["", "| Parameter | Meaning | Values |", "|---|---|---|"]
+    for p in patch.parameters:
+        values = f"a limit, {p.default} by default" if isinstance(p, Limit) else p.allowed
+        lines.append(f"| `{p.name}` | {p.meaning} | {values} |")
+    return "\n".join(lines)
+
+
+def test_the_table_lists_exactly_the_registered_patches():
+    listed = re.findall(r"^\| \[`.*", read(DOCS / "patches.md"), re.MULTILINE)
+    expected = [row(patch) for patch in PATCHES]
+    assert sorted(listed) == sorted(expected), "the table should be:\n" + "\n".join(expected)
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_each_patch_has_a_section(patch):
+    text = read(DOCS / "patches.md")
+    section = text.partition(f"\n## {patch.name}\n")[2].partition("\n## ")[0].strip()
+    wanted = f"## {patch.name}\n\nWhat it does.\n\nSource: ...\n\n{reference(patch)}"
+    assert section.endswith(reference(patch)), f"the section should be:\n{wanted}"
+    assert "\nSource: " in section
+    assert all(f"`{site.seam.name}`" in text for site in patch.sites)
+
+
+@pytest.mark.parametrize("host", installed.SUPPORTED)
+def test_the_documented_range_is_the_one_that_ci_runs(host):
+    assert installed.SUPPORTED[host] == (rig.RELEASES[host][0], rig.RELEASES[host][-1])
+    assert host_row(host) in read(DOCS / "patches.md")
+
+
+def test_the_example_store_is_valid():
+    (example,) = re.findall(r"```json\n(.*?)```", read(DOCS / "trial.md"), re.DOTALL)
+    assert json.loads(results.dumps(results.loads(example.encode()))) == json.loads(example)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
