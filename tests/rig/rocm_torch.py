@@ -68,6 +68,6 @@ def rocm_torch(*cards, started=True, hip="7.1.0"):
     with (
         mock.patch.multiple(torch.cuda, create=True, **cuda),
         mock.patch.object(torch.version, "hip", hip),
-        mock.patch.object(torch.Tensor, "get_device", lambda _: machine.tensors_on),
+        mock.patch.multiple(torch.Tensor, get_device=lambda _: machine.tensors_on),
     ):
         yield machine
