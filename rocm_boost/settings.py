@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,8 +20,9 @@ Value = int | float | str
 
 _VARIABLES = tuple(PREFIX + name for name in ("DISABLE", "ENABLE", "SET", "ARCH", "LOG", "HOME"))
 _UNBOUNDED = 2**31
-_EVERYTHING = frozenset({"all", "1", "true", "yes", "on"})
-_NOTHING = frozenset({"0", "false", "no", "off", "none"})
+_YES = frozenset({"1", "true", "yes", "y", "on"})
+_NO = frozenset({"0", "false", "no", "n", "off"})
+_EVERYTHING, _NOTHING = _YES | {"all"}, _NO | {"none"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Parameter:
         if self.choices:
             if text in self.choices:
                 return text
-            raise ValueError(f"must be {self.allowed}{_suggest(text, self.choices)}")
+            raise ValueError(f"must be {self.allowed}{suggest(text, self.choices)}")
         try:
             value = float(text) if self.fractional else int(text)
         except ValueError:
@@ -109,7 +111,7 @@ def ours(environ: Mapping[str, str]) -> dict[str, str]:
 def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
     """Read the variables. Never raises: what cannot be used is named in `problems`."""
     problems = [
-        f"{name} is not a rocm-boost variable{_suggest(name, _VARIABLES)}"
+        f"{name} is not a rocm-boost variable{suggest(name, _VARIABLES)}"
         for name, text in ours(environ).items()
         if name not in (*_VARIABLES, TUNING) and text
     ]
@@ -134,12 +136,19 @@ def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
     )
 
 
+def flag(name: str) -> bool | None:
+    """Another library's on/off variable, or None if it is unset or says neither."""
+    word = os.environ.get(name, "").strip().lower()
+    return True if word in _YES else False if word in _NO else None
+
+
 def normalize(name: str) -> str:
     """A patch name as we spell it."""
     return name.lower().replace("_", "-")
 
 
-def _suggest(word: str, valid: Iterable[str]) -> str:
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about a bad word: the nearest valid one."""
     nearest = difflib.get_close_matches(word[:100], sorted(valid), n=1, cutoff=0)
     return f" (nearest: {nearest[0]})" if nearest else ""
 
@@ -152,7 +161,7 @@ def _items(text: str) -> list[str]:
 
 def _one_of(variable: str, word: str, valid: Iterable[str], problems: list[str]) -> str | None:
     if word and word not in valid:
-        problems.append(f"{PREFIX}{variable}: ignoring unknown {word!r}{_suggest(word, valid)}")
+        problems.append(f"{PREFIX}{variable}: ignoring unknown {word!r}{suggest(word, valid)}")
         return None
     return word or None
 
@@ -165,6 +174,11 @@ def _names(variable: str, text: str, valid: list[str], problems: list[str]) -> f
             names.update(valid)
         elif normalize(item) in valid:
             names.add(normalize(item))
+        elif item in _EVERYTHING:
+            problems.append(
+                f"{PREFIX}{variable}: ignoring {item!r}: it takes patch names, "
+                "and rocm-boost is on without it"
+            )
         elif item not in _NOTHING:
             _one_of(variable, item, [*valid, "all"], problems)
     return frozenset(names)

@@ -46,7 +46,8 @@ def test_empty_variables_count_as_unset():
 
 
 def test_enable_1_forces_nothing():
-    assert (read(enable="1").enabled, len(read(enable="1").problems)) == (set(), 1)
+    (problem,) = read(enable="1").problems
+    assert (read(enable="1").enabled, "is on without it" in problem) == (set(), True)
 
 
 def test_values_are_read():

@@ -18,7 +18,6 @@ _COMMANDS = {
     "bench": "time stock against boosted, through the real hosts",
     "tune": "search for the best settings on this card",
 }
-_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return console.INTERRUPTED
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

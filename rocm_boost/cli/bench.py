@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 from collections.abc import Iterator, Sequence
 
 from rocm_boost import runtime, settings
@@ -29,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _patch_name(text: str) -> str:
     name, known = settings.normalize(text), [patch.name for patch in PATCHES]
     if name not in known:
-        nearest = difflib.get_close_matches(name[:100], known, n=1, cutoff=0)[0]
-        raise argparse.ArgumentTypeError(f"unknown patch {text!r} (nearest: {nearest})")
+        raise argparse.ArgumentTypeError(f"unknown patch {text!r}{settings.suggest(name, known)}")
     return name
 
 
@@ -53,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
                 found.append(row)  # noqa: PERF402 - An interrupt must keep the rows so far.
         except KeyboardInterrupt:
             console.error("interrupted; these are the results so far")
-            code = workbench.INTERRUPTED
+            code = console.INTERRUPTED
     words = [*names, "--json"] if arguments.json else names
     document = bench_report.document(device, user, words, found)
     if arguments.json:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rocm_boost.cli import bench_rows as rows
+from rocm_boost.cli.console import WIDTH, wrap
 
 Entry = Mapping[str, Any]
 
-_WIDTH = 79
 _COLUMNS = {"ms": 10, "spread": 8, "ratio": 8, "peak MiB": 10, "error": 9, "difference": 12}
 _UNTIMED_COLUMNS = ("error", "difference")
-_LABEL_WIDTH = _WIDTH - sum(_COLUMNS.values())
+_LABEL_WIDTH = WIDTH - sum(_COLUMNS.values())
 
 
 def render(document: Entry) -> str:
@@ -36,7 +35,7 @@ def _heading(document: Entry) -> Iterator[str]:
     system = [versions.pop("os"), versions.pop("platform")]
     # The wrapping must not part a name from its version.
     packages = [f"{name}\0{found}" for name, found in versions.items() if found]
-    yield from (line.replace("\0", " ") for line in _wrap(", ".join(system + packages)))
+    yield from (line.replace("\0", " ") for line in wrap(", ".join(system + packages)))
     if device["kind"] == "cpu":
         yield "No GPU: outputs are checked at small sizes, and no speed is claimed."
     elif device["kind"] != "amd":
@@ -46,7 +45,7 @@ def _heading(document: Entry) -> Iterator[str]:
 def _example(entry: Entry, columns: tuple[str, ...]) -> Iterator[str]:
     if entry["example"]:
         default = f" (by default: {entry['default']})" if entry["default"] else ""
-        yield from _wrap(entry["example"] + default, "  ")
+        yield from wrap(entry["example"] + default, "  ")
     if _has_figures(entry):
         both = {"ratio": _text(entry["ratio"], "{:.2f}x")}
         both["difference"] = _text(entry["difference"], "{:.1e}")
@@ -60,7 +59,7 @@ def _example(entry: Entry, columns: tuple[str, ...]) -> Iterator[str]:
     if entry["reason"]:
         outcome = entry["outcome"]
         prefix = "" if outcome == rows.OK else f"{outcome}: "
-        yield from _wrap(prefix + entry["reason"], "    " if entry["example"] else "  ")
+        yield from wrap(prefix + entry["reason"], "    " if entry["example"] else "  ")
 
 
 def _has_figures(entry: Entry) -> bool:
@@ -95,7 +94,3 @@ def _text(number: float | None, form: str) -> str:
 def _line(label: str, cells: Mapping[str, str]) -> str:
     figures = "".join(text.rjust(_COLUMNS[name]) for name, text in cells.items())
     return (label.ljust(_LABEL_WIDTH) + figures).rstrip()
-
-
-def _wrap(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent)

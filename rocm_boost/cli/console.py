@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from typing import IO, TYPE_CHECKING, Any, TextIO, cast
 
 if TYPE_CHECKING:
@@ -16,6 +17,16 @@ if TYPE_CHECKING:
 
 # Control characters, line separators, overrides of text direction, and undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+WIDTH = 79
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
+
+
+def wrap(text: str, indent: str = "", width: int = WIDTH) -> list[str]:
+    # Patch names have hyphens, and must stay whole.
+    return textwrap.wrap(
+        text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
 
 
 def printable(value: object) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +39,7 @@ def show(report: Report) -> None:
         text = console.printable(body if len(body) <= _MAX_TEXT else f"{body[:_MAX_TEXT]}...")
         # Escaped before wrapping, since an escape is longer than its character.
         text = text.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
-        lines = textwrap.wrap(text, max(20, width - indent), break_on_hyphens=False)
+        lines = console.wrap(text, width=max(20, width - indent))
         row = console.text("")
         for label, style in labels:
             row.append(label, style)

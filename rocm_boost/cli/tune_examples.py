@@ -28,7 +28,7 @@ def main() -> int:
                         console.error(f"skipped: {cause}")
                     workbench.release_memory(device)
     except KeyboardInterrupt:
-        return workbench.INTERRUPTED
+        return console.INTERRUPTED
     return 0
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from rocm_boost import installed, settings
-from rocm_boost.cli import console, relay, tune_summary, workbench
+from rocm_boost.cli import console, relay, tune_summary
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patching import states
 from rocm_boost.report import probe
@@ -91,7 +91,7 @@ def _run_examples(variables: dict[str, str]) -> relay.Ending:
             console.error("the search crashed; going on without the candidate that was running")
         before = kept.load()
         ending = relay.run(EXAMPLES, variables)
-        if ending.status in (0, workbench.INTERRUPTED) or ending.signalled:
+        if ending.status in (0, console.INTERRUPTED) or ending.signalled:
             return ending
         if kept.load() == before:  # No attempt is on record, so the same would happen again.
             break

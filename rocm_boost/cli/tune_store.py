@@ -14,8 +14,6 @@ from rocm_boost.tuning import store
 from rocm_boost.tuning.results import STOCK, Result, Way
 from rocm_boost.tuning.store import StoreError
 
-_LOCK_SECONDS = 10
-
 
 def export(path: Path) -> str:
     kept = store.current()
@@ -57,23 +55,17 @@ def import_(path: Path, find_gpus: Callable[[], Sequence[Device]]) -> str:
 
 
 def reset() -> str:
-    from filelock import FileLock
-
     kept = store.current()
     if kept.folder is None or not os.path.lexists(kept.path):
         return "Nothing is stored."
-    path = kept.path
-    try:
-        with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-            try:
-                found = kept.load()
-            except StoreError as problem:
-                names = (path.with_name(f"results.set-aside-{n}.json") for n in itertools.count(1))
-                aside = path.rename(next(name for name in names if not os.path.lexists(name)))
-                return f"Set the store aside as {aside} ({problem})."
-            store.write_file(path, [])
-    except OSError as error:
-        raise StoreError(f"cannot reset {path}: {error.strerror or error}") from error
+    with kept.locked() as path:
+        try:
+            found = kept.load()
+        except StoreError as problem:
+            names = (path.with_name(f"results.set-aside-{n}.json") for n in itertools.count(1))
+            aside = path.rename(next(name for name in names if not os.path.lexists(name)))
+            return f"Set the store aside as {aside} ({problem})."
+        store.write_file(path, [])
     return f"Removed {_count(len(found))} from {path}."
 
 

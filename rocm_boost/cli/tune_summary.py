@@ -6,17 +6,16 @@ import itertools
 import os
 import re
 import subprocess
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from rocm_boost import installed, settings
+from rocm_boost.cli.console import WIDTH, wrap
 from rocm_boost.settings import Settings
 from rocm_boost.tuning import results
 from rocm_boost.tuning.results import STOCK, Key, Result
 
-_WIDTH = 79
 _FIGURES = "{:>11}{:>10}{:>8}"
-_LABEL_WIDTH = _WIDTH - len(_FIGURES.format("", "", ""))
+_LABEL_WIDTH = WIDTH - len(_FIGURES.format("", "", ""))
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?", re.IGNORECASE)
 _NO_HOOK = 44
 _HOOK_CHECK = f"import sys; sys.exit(0 if 'rocm_boost._hook' in sys.modules else {_NO_HOOK})"
@@ -46,7 +45,7 @@ def _rows(result: Result, earlier: Result | None) -> Iterator[str]:
         *(f"{ms:.3f}" if ms else "-" for ms in (before, after)),
         f"{before / after:.2f}x" if before and after else "-",
     )
-    first, *rest = _wrap(f"{result.key.shape}, {result.key.size}", "  ", _LABEL_WIDTH)
+    first, *rest = wrap(f"{result.key.shape}, {result.key.size}", "  ", _LABEL_WIDTH)
     yield first.ljust(_LABEL_WIDTH) + figures
     yield from rest
     notes = [f"now: {result.choice}" if result.choice else "not finished"]
@@ -54,7 +53,7 @@ def _rows(result: Result, earlier: Result | None) -> Iterator[str]:
         notes.append(f"was: {earlier.choice}")
     outcomes = [timing.outcome for timing in result.dropped.values()]
     notes += [f"{outcomes.count(name)} {name}" for name in sorted(results.DROPPED & {*outcomes})]
-    yield from _wrap("; ".join(notes), "    ", _WIDTH)
+    yield from wrap("; ".join(notes), "    ")
 
 
 def why_nothing(user: Settings, command: Sequence[str], already_tuned: int) -> str:
@@ -68,7 +67,7 @@ def why_nothing(user: Settings, command: Sequence[str], already_tuned: int) -> s
     else:
         causes = list(_possible_causes(user, command, already_tuned))
     heading = "Nothing was measured." + (" Likely causes:" if len(causes) > 1 else "")
-    return "\n".join([heading, *(line for cause in causes for line in _wrap(cause, "  ", _WIDTH))])
+    return "\n".join([heading, *(line for cause in causes for line in wrap(cause, "  "))])
 
 
 def _possible_causes(user: Settings, command: Sequence[str], already_tuned: int) -> Iterator[str]:
@@ -102,9 +101,3 @@ def _lacks_hook(command: Sequence[str]) -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     return asked.returncode == _NO_HOOK
-
-
-def _wrap(text: str, indent: str, width: int) -> list[str]:
-    return textwrap.wrap(
-        text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
-    )

@@ -17,8 +17,6 @@ from rocm_boost.patching.records import Example
 from rocm_boost.settings import Settings
 from rocm_boost.workloads import Job
 
-INTERRUPTED = 130
-
 # For this process alone, once torch has found no GPU. Triton reads the first as each kernel is
 # defined, and vLLM drops Triton where no driver is active, unless the GPUs look hidden on purpose.
 _INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}

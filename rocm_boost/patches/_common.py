@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from rocm_boost.hardware import architectures
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.records import Limit, Seam, Site, State, Values, Verdict
 from rocm_boost.routes.facts import HALF, Attention
-from rocm_boost.settings import Parameter
+from rocm_boost.settings import Parameter, flag
 from rocm_boost.tuning.trial import Runner
 
 if TYPE_CHECKING:
@@ -49,8 +48,7 @@ def no_triton(device: Device) -> str | None:
     """Why our own kernels cannot run on this device, if they cannot."""
     if not installed.has_triton():
         return "Triton is not installed"
-    interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
-    return None if device.is_gpu or interpreted else "Triton needs a GPU"
+    return None if device.is_gpu or flag("TRITON_INTERPRET") else "Triton needs a GPU"
 
 
 def too_large(device: Device, *operands: int) -> str | None:

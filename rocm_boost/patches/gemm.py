@@ -25,7 +25,7 @@ _AITER_MAX_ELEMENTS = 2**31  # Its kernels fault from there on.
 
 
 def _no_aiter() -> str | None:
-    if os.environ.get("SGLANG_USE_AITER", "").strip().lower() in ("0", "false", "no", "n", "off"):
+    if settings.flag("SGLANG_USE_AITER") is False:
         return "SGLANG_USE_AITER is off"
     return None if installed.has_aiter() else "aiter is not installed"
 

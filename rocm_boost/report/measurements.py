@@ -17,6 +17,8 @@ def describe(gpus: Sequence[Device]) -> dict[str, Any]:
     try:
         path = str(kept.path)
         kept.load()
+        if any(map(conditions.are_on, gpus)):
+            kept.check_writable()
     except store.StoreError as problem:
         error = str(problem)
     found = states.measured(gpus)

@@ -72,9 +72,6 @@ class Launch:
         passed = name in self.kwargs or self.positions.get(name, len(self.args)) < len(self.args)
         return self[name] if passed else default
 
-    def by_keyword(self) -> dict[str, Any]:
-        return dict(zip(self.positions, self.args, strict=False)) | self.kwargs
-
     def stock(self) -> Any:
         return _start(self.kernel, self.grid, self.args, self.kwargs)
 

@@ -62,7 +62,7 @@ def spend(seconds: float) -> None:
 def is_batch_invariant() -> bool:
     """Whether a host has promised the same bits whatever the batch, which size classes break."""
     flags = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
-    if any(os.environ.get(flag, "").strip().lower() in ("1", "true", "yes") for flag in flags):
+    if any(map(settings.flag, flags)):
         return True
     sglang = sys.modules.get("sglang.srt.batch_invariant_ops")
     return bool(getattr(sglang, "is_batch_invariant_mode_enabled", bool)())

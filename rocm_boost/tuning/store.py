@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rocm_boost import log, settings
@@ -34,8 +35,7 @@ def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = No
     data = results.dumps(entries).encode()
     draft = draft or path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
-        # Renaming would succeed, as it needs permission on the folder alone.
-        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        if _is_read_only(path):  # Renaming would succeed: it needs permission on the folder alone.
             raise PermissionError("it is read-only")
         results.loads(data)  # Never write what we would refuse to read.
         with draft.open("wb") as file:
@@ -47,6 +47,10 @@ def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = No
         if os.path.isfile(draft):
             draft.unlink()
         raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+
+
+def _is_read_only(path: Path) -> bool:
+    return path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
 
 
 def _replace(draft: Path, path: Path) -> None:
@@ -93,20 +97,35 @@ class Store:
             return {}
         return {result.key: result for result in read_file(self.path)}
 
-    def update(self, entries: Iterable[Result]) -> None:
-        """Add results, or replace those with the same key. An unreadable file is left alone."""
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Path]:
+        """Yield the file's path, while no other writer is at work."""
         from filelock import FileLock
 
         path = self.path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-                merged = self.load() | {result.key: result for result in entries}
-                # One draft name for all writers, so that killed ones leave no litter.
-                write_file(path, merged.values(), draft=path.with_suffix(".tmp"))
+                yield path
         except (OSError, ValueError, NotImplementedError) as error:
             raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+
+    def update(self, entries: Iterable[Result]) -> None:
+        """Add results, or replace those with the same key. An unreadable file is left alone."""
+        with self.locked() as path:
+            merged = self.load() | {result.key: result for result in entries}
+            # One draft name for all writers, so that killed ones leave no litter.
+            write_file(path, merged.values(), draft=path.with_suffix(".tmp"))
         self._saved = merged
+
+    def check_writable(self) -> None:
+        """Raise StoreError if `update` could not work, without writing anything."""
+        path = self.path
+        nearest = next((folder for folder in path.parents if os.path.lexists(folder)), path.parent)
+        if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+            raise StoreError(f"cannot write {path}: {nearest} is not a writable folder")
+        if _is_read_only(path):
+            raise StoreError(f"cannot write {path}: it is read-only")
 
     def all(self) -> dict[Key, Result]:
         if self._saved is None:

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from rocm_boost._hook import HOSTS
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-HOSTS = ("diffusers", "sglang", "transformers", "vllm")
 DTYPES = ("bfloat16", "float16", "float32")
 
 _broken: dict[str, str] = {}

@@ -173,3 +173,10 @@ def test_a_broken_check_leaves_the_rest(desk, monkeypatch):
     desk.setenv(CUTOFF, "")
     found = [entry["id"] for entry in rocm_boost.status()["advice"]]
     assert found == ["check-failed", "miopen-cutoff"]
+
+
+def test_a_store_that_cannot_be_written_is_named(boost_home):
+    path = boost_home / "results.json"
+    path.write_text('{"format": 1, "results": []}')
+    path.chmod(0o444)
+    assert "read-only" in advice(status_on("gfx1201"), "store")

@@ -8,7 +8,7 @@ import torch
 
 from rocm_boost import installed
 from rocm_boost.tuning import results
-from tests.rig.boost import boosted, no_limits
+from tests.rig.boost import BY_NAME, boosted, no_limits
 from tests.tuning.track import REAL_KERNEL
 
 SHIPPED = {"arch": "gfx1201", "set": no_limits("chunking")}
@@ -34,7 +34,7 @@ def test_the_fastest_candidate_wins_and_the_next_process_pays_nothing(track, way
 def test_our_real_kernel_passes_the_check(track):
     track.kernel, track.seconds = REAL_KERNEL, {"stock": 0.2, "kernel": 0.1}
     inputs = track.inputs(tokens=100)
-    with boosted(disable="kv-layout"):
+    with boosted(disable=" ".join(BY_NAME.keys() - {"attention-kernel"})):
         track.assert_right(track.call(inputs), inputs)
         assert track.choice() == "attention-kernel"
 

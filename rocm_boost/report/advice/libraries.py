@@ -11,10 +11,7 @@ from rocm_boost.hardware import architectures
 from rocm_boost.patches import aotriton
 from rocm_boost.report.advice.records import TIP, Advice, Findings
 from rocm_boost.report.versions import ALLOCATOR_VARIABLES
-
-
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").strip().lower() in ("1", "true", "yes", "y", "on")
+from rocm_boost.settings import flag
 
 
 def _rdna_card(findings: Findings) -> str | None:
@@ -61,7 +58,7 @@ def cudnn_benchmark(findings: Findings) -> Iterator[Advice]:
 
 def experimental_attention(findings: Findings) -> Iterator[Advice]:
     version, archs = installed.aotriton_version(), findings.machine.archs
-    if _is_on(aotriton.VARIABLE) and any(aotriton.is_broken(arch, version) for arch in archs):
+    if flag(aotriton.VARIABLE) and any(aotriton.is_broken(arch, version) for arch in archs):
         yield Advice(
             "aotriton-nan",
             f"With {aotriton.VARIABLE} set, AOTriton 0.11.0 gives NaN on gfx1100.",
@@ -80,7 +77,7 @@ def experimental_attention(findings: Findings) -> Iterator[Advice]:
 
 def sglang_on_rdna(findings: Findings) -> Iterator[Advice]:
     card = _rdna_card(findings)
-    if card and _is_on("SGLANG_USE_AITER"):
+    if card and flag("SGLANG_USE_AITER"):
         yield Advice(
             "sglang-aiter",
             f"SGLANG_USE_AITER turns on kernels made for Instinct cards, which can fail on {card}.",
