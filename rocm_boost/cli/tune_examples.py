@@ -38,7 +38,7 @@ def _examples(chosen: Settings) -> list[Example]:
     for patch in PATCHES:
         for example in () if patch.name in chosen.disabled else patch.examples:
             host = example.workload.partition(":")[0]
-            if host not in workloads.HOSTS or installed.folder(host):
+            if host not in installed.SUPPORTED or installed.folder(host):
                 call = (example.workload, example.dtype, sorted(example.shape.items()))
                 found.setdefault(repr(call), example)
     return list(found.values())

@@ -145,4 +145,6 @@ def kernel_target(index: int) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | _torch().cuda.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+    return isinstance(error, RuntimeError) and any(
+        sign in str(error).lower() for sign in ("out of memory", "alloc_failed")
+    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,10 +21,10 @@ def chunked_attention(
     """Unmasked SDPA on `[batch, heads, tokens, head_dim]`; each chunk sees every key."""
     # One buffer: concatenating the chunks would hold the output twice.
     output = torch.empty_like(query)
+    # Only what differs from SDPA's defaults: a program's own SDPA may know few keywords.
+    options: dict[str, Any] = {} if scale is None else {"scale": scale}
+    if grouped:
+        options["enable_gqa"] = True
     for part, target in zip(torch.split(query, rows, 2), torch.split(output, rows, 2), strict=True):
-        target.copy_(
-            functional.scaled_dot_product_attention(
-                part, key, value, scale=scale, enable_gqa=grouped
-            )
-        )
+        target.copy_(functional.scaled_dot_product_attention(part, key, value, **options))
     return output

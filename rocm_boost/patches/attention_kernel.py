@@ -38,6 +38,8 @@ def _guard(call: Attention | Prefill) -> str | None:
 def _guard_sdpa(call: Attention) -> str | None:
     if call.masked:
         return "a mask"
+    if call.recorded:
+        return "a dispatch mode would not see it"
     if call.backend_is_chosen and _NAME not in settings.current.enabled:
         return "the program has chosen SDPA's backend"
     return _guard(call)

@@ -41,17 +41,20 @@ class Member:
 
     def fail(self, cause: str) -> None:
         self.tally.failure = cause
-        risk = ", and its output may be wrong" if self.patch.repair else ""
+        outcome = "instead, and its output may be wrong" if self.patch.repair else "from here on"
         log.warn_once(
             ("failed", self.patch.name),
-            "%s failed at %s (%s). The stock call runs from here on%s",
-            *(self.patch.name, self.site.seam.name, cause, risk),
+            "%s failed at %s (%s). The stock call runs %s",
+            *(self.patch.name, self.site.seam.name, cause, outcome),
         )
 
     def admits(self, facts: Facts) -> bool:
         """The kill switch, the safety guard, and the limits that the user set."""
         name, chosen = self.patch.name, settings.current
-        if name in chosen.disabled or name in chosen.bad_tiles or self.tally.failure:
+        if name in chosen.disabled or name in chosen.bad_tiles:
+            return False
+        # One odd call must not leave every later one to the faulty kernel.
+        if self.tally.failure and not self.patch.repair:
             return False
         cause = self.site.guard(facts)
         if isinstance(cause, Upstream) and self._has_own_tile():

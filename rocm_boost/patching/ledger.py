@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rocm_boost.patching.records import Verdict
 
@@ -13,6 +13,8 @@ class Tally:
     failure: str | None = None
     upstream: str | None = None
     """Set when a launch showed that the host already does what the patch would."""
+    warm: set[object] = field(default_factory=set)
+    """Calls that have run outside graph capture. It outlives the plans, which are often remade."""
 
 
 _tallies: dict[tuple[str, str], Tally] = {}
@@ -39,3 +41,4 @@ def forget() -> None:
     """Give failed patches another chance, and count from zero."""
     for entry in _tallies.values():
         entry.calls, entry.failure, entry.upstream = 0, None, None
+        entry.warm.clear()

@@ -11,6 +11,7 @@ from rocm_boost.patching.choices import Choice, Member, interleave
 from rocm_boost.patching.plans import run_stock
 from rocm_boost.patching.records import Facts, Seam
 from rocm_boost.tuning import conditions, results, store, trial
+from rocm_boost.tuning.race import MARGIN
 from rocm_boost.tuning.results import STOCK, Key, Result, Stack, Timing, Way
 from rocm_boost.tuning.trial import Runner
 
@@ -97,23 +98,26 @@ class Measured:
             kept.put(result.noting(Timing(choice.way, results.FAILED)))
 
     def _look_up(self) -> tuple[Key, Result | None]:
-        """The class's key, with its result if there is one.
+        """The class's key, with its result if there is one."""
+        shape = self._facts.shape + (", repaired" if self._repair else "")
+        key = Key(self._stack, self._seam.name, shape, str(self._facts.size))
+        # A rule's limits must not fall inside a class.
+        keys = [_within(key, self._shipped.member) if self._shipped else key]
+        if self._facts.compiled:  # Eager code measured it, perhaps under a rule that is eager only.
+            keys += [_within(key, m) for m in self._everyone if m.covers(self._facts)]
+        found = [self._under_settings(key) for key in keys]
+        return next((entry for entry in found if entry[1]), found[0])
 
-        A result from the default field of candidates serves any settings. A trial that the
-        user's settings have changed is kept apart, so that it cannot outlive them.
+    def _under_settings(self, key: Key) -> tuple[Key, Result | None]:
+        """A result from the default field of candidates serves any settings.
+
+        A trial that the user's settings have changed is kept apart, so that it cannot outlive them.
         """
-        shape, size = self._facts.shape, str(self._facts.size)
-        if self._repair:
-            shape += ", repaired"
-        if self._shipped:  # A rule's limits must not fall inside a class.
-            size += f", within the {self._shipped.way.patch} rule"
-        key = Key(self._stack, self._seam.name, shape, size)
         result = store.current().get(key)
         if (result and trial.is_final(result)) or not (changes := self._changes()):
             return key, result
-        key = key._replace(size=f"{size}, with {changes}"[:1000])
-        changed = store.current().get(key)
-        return key, changed or result
+        key = key._replace(size=f"{key.size}, with {changes}"[:1000])
+        return key, store.current().get(key) or result
 
     def _changes(self) -> str:
         chosen = settings.current
@@ -129,22 +133,30 @@ class Measured:
         return " ".join(changes)
 
     def _choice(self, result: Result) -> Choice | None:
-        if result.choice == STOCK:
+        members = {member.patch.name: member for member in self._members}
+
+        def is_usable(way: Way) -> bool:
+            return way == STOCK or (way.patch in members and way not in result.dropped)
+
+        way = result.choice
+        if way is None or not is_usable(way):
+            way = self._runner_up(result, is_usable)
+        if way == STOCK:
             return None
-        if result.choice and result.choice not in result.dropped:
-            for member in self._members:
-                if member.patch.name == result.choice.patch:
-                    return self._revive(member, result.choice)
-        # The winner is switched off, or there is none yet: the rule holds unless it lost.
-        shipped = self._shipped
-        if shipped is None:
-            return None
-        timing = next((t for t in result.timings if t.way == shipped.way), None)
-        if timing is None:
-            return shipped
-        slower = (timing.ms or 0) > (result.ms(STOCK) or float("inf"))
-        suspect = timing.outcome in results.DROPPED or timing.outcome == results.RUNNING
-        return None if slower or suspect else shipped
+        if self._shipped and way == self._shipped.way:
+            return self._shipped
+        return self._revive(members[way.patch], way)
+
+    def _runner_up(self, result: Result, is_usable: Callable[[Way], bool]) -> Way:
+        """The winner is switched off or has failed, or there is none yet."""
+        running = {timing.way for timing in result.timings if timing.outcome == results.RUNNING}
+        incumbent = self._shipped.way if self._shipped else STOCK
+        if not is_usable(incumbent) or incumbent in running:
+            incumbent = STOCK
+        times = {t.way: t.ms for t in result.timings if t.ms and is_usable(t.way)}
+        best = min(times, key=times.__getitem__, default=incumbent)
+        is_better = incumbent in times and times[best] * MARGIN < times[incumbent]
+        return best if is_better else incumbent
 
     def _revive(self, member: Member, way: Way) -> Choice | None:
         """Stored values are data: hold them to the patch's own limits."""
@@ -158,3 +170,7 @@ class Measured:
             log.warn_once("stored", "ignoring a stored result for %s: %s", self._seam.name, cause)
             return None
         return member.choose(self._facts, values)
+
+
+def _within(key: Key, member: Member) -> Key:
+    return key._replace(size=f"{key.size}, within the {member.patch.name} rule")

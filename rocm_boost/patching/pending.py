@@ -18,11 +18,13 @@ from rocm_boost.tuning.trial import Call, Runner
 # A class that is postponed for ever must not pay for the checks on every call.
 _EAGER_RETRIES = 64
 _RETRY_SECONDS = 2.0
+_NOTICEABLE_SECONDS, _MAX_WASTED_SECONDS = 0.05, 1.0
 
 
 @dataclass
 class _Wait:
     postponements: int = 0
+    wasted_seconds: float = 0.0
     until: float = -math.inf
 
 
@@ -55,13 +57,13 @@ class Pending:
         return (self._try(call) if is_due else self._meanwhile)(call)
 
     def _try(self, call: Call) -> Runner:
-        site = self._trial.key.site
+        site, start = self._trial.key.site, conditions.clock()
         try:
-            cause = conditions.bad_moment()
-            if cause is None:
-                runner = self._plan_for(self._trial.settle(call))
-                self._replan()
-                return runner or run_stock
+            if cause := conditions.bad_moment():
+                return self._without_trial(cause)
+            runner = self._plan_for(self._trial.settle(call))
+            self._replan()
+            return runner or run_stock
         except trial.OutOfTime as error:
             cause = self._give_up(str(error))
         except trial.Postponed as error:
@@ -73,6 +75,18 @@ class Pending:
             cause = self._give_up(log.summary(error))
             if not devices.is_out_of_memory(error):
                 log.warn_once("trial", "a trial at %s broke off (%s)", site, cause)
+        if (spent := conditions.clock() - start) > _NOTICEABLE_SECONDS:
+            self._wait.wasted_seconds += spent
+        if self._wait.wasted_seconds > _MAX_WASTED_SECONDS:
+            seconds = self._wait.wasted_seconds
+            log.warn_once(
+                "trial", "spent %.1f s on a trial at %s, and gave up: %s", seconds, site, cause
+            )
+            self._give_up(cause)
+        return self._without_trial(cause)
+
+    def _without_trial(self, cause: str) -> Runner:
+        site = self._trial.key.site
         log.debug_once((site, cause), "no trial at %s: %s", site, cause)
         return self._meanwhile
 

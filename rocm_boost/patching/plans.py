@@ -10,6 +10,8 @@ from rocm_boost.hardware import devices
 from rocm_boost.patching.choices import Choice
 from rocm_boost.tuning.trial import Call, Runner
 
+_MAX_WARM = 16384  # A server sees endless lengths.
+
 
 def run_stock(call: Call) -> Any:
     return call.stock()
@@ -49,13 +51,17 @@ class Plan:
         return result
 
     def _first_run(self, call: Call) -> Any:
-        member = self._choice.member
-        if member.patch.own_kernel and devices.is_capturing():
+        member, facts = self._choice.member, self._choice.facts
+        warm, this = member.tally.warm, (facts.device, facts.shape, facts.example, self._choice.way)
+        if member.patch.own_kernel and this not in warm and devices.is_capturing():
             member.decline("the first call of this shape came during graph capture")
             raise _NotNow
         runner = self._choice.prepare()
         result = runner(call)
         self._runner = runner
+        if len(warm) >= _MAX_WARM:
+            warm.clear()
+        warm.add(this)
         for plan in (self, self._repair):
             if plan:
                 way, seam = plan._choice.way, member.site.seam.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -92,7 +93,11 @@ class Router:
         if forced := self._first(members, Member.forced, facts):
             return plan_for(forced)
         shipped = self._first(members, Member.shipped, facts)
-        return measured.plan(shipped, plan_for, self.plans.clear)
+        try:
+            return measured.plan(shipped, plan_for, self.plans.clear)
+        except Exception as error:  # A fault in measuring must not cost a repair.
+            self._stop([m for m in self.members if not m.patch.repair], error)
+            return plan_for(None)
 
     def _is_out_of_reach(self, facts: Facts) -> bool:
         """For a call that needs no repair: would its mask, strides and the like change nothing?"""
@@ -101,7 +106,10 @@ class Router:
         speed_ups = [member for member in self.members if not member.patch.repair]
         if any(member.covers(facts) for member in speed_ups):
             return False
-        return not Measured(self.seam, facts, speed_ups).could_matter()
+        try:
+            return not Measured(self.seam, facts, speed_ups).could_matter()
+        except Exception:  # Only a shortcut is lost.
+            return False
 
     def _admit(self, facts: Facts) -> tuple[Choice | None, list[Member]]:
         """The repair that the call needs, if any, and the speed-ups that are safe for it."""
@@ -120,22 +128,26 @@ class Router:
 
     def _failed(self, measured: Measured, choice: Choice) -> None:
         self.plans.clear()
-        self._safely(lambda: measured.drop(choice))
+        with contextlib.suppress(Exception):  # The failure itself has had its warning.
+            measured.drop(choice)
 
     def _safely(self, step: Callable[[], T]) -> T | None:
         try:
             return step()
         except Exception as error:
-            cause = log.summary(error)
-            for member in self.members:
-                member.tally.failure = cause
-            repairs = any(member.patch.repair for member in self.members)
-            log.warn_once(
-                "routing",
-                "could not route a call at %s (%s). The stock call runs from here on%s",
-                *(self.seam.name, cause, ", without repairs" if repairs else ""),
-            )
+            self._stop(self.members, error)
             return None
+
+    def _stop(self, members: Sequence[Member], error: Exception) -> None:
+        cause = log.summary(error)
+        for member in members:
+            member.tally.failure = cause
+        risk = ", and its output may be wrong" if any(m.patch.repair for m in members) else ""
+        log.warn_once(
+            "routing",
+            "could not route a call at %s (%s). The stock call runs instead%s",
+            *(self.seam.name, cause, risk),
+        )
 
 
 def _ask(member: Member, question: Callable[[Member, Facts], T], facts: Facts) -> T | None:

@@ -47,17 +47,23 @@ class AttentionCall:
 
     def sdpa(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """This call on other tensors."""
-        return torch.nn.functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=self.mask,
-            dropout_p=self.dropout_p,
-            is_causal=self.causal,
-            scale=self.scale,
-            enable_gqa=self.grouped,
-            **(self.unknown or {}),
-        )
+        # Only what differs from SDPA's defaults: a program's own SDPA may know few keywords.
+        options = dict(self.unknown or {})
+        if self.mask is not None:
+            options["attn_mask"] = self.mask
+        if self.dropout_p:
+            options["dropout_p"] = self.dropout_p
+        if self.causal:
+            options["is_causal"] = self.causal
+        if self.scale is not None:
+            options["scale"] = self.scale
+        if self.grouped:
+            options["enable_gqa"] = self.grouped
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+
+    def is_observed(self) -> bool:
+        """Whether the program's own code would see each extra call that a trial makes."""
+        return self.circumstance == context.RECORDED or is_sdpa_replaced()
 
     def unfused(self, rows: int | None) -> Tensor:
         """This call's result, without the fused kernel."""
@@ -85,7 +91,8 @@ class AttentionCall:
         device = devices.get(query.get_device())
         dtype = dtype_name(context.autocast_dtype(query) or query.dtype)
         head_dim = context.last_size(query)
-        if unusual := self.circumstance or self._oddity():
+        recorded = self.circumstance == context.RECORDED
+        if unusual := (None if recorded else self.circumstance) or self._oddity():
             return Attention(device, dtype, head_dim, unusual=unusual, compiled=compiled)
         facts = Attention(
             device,
@@ -100,11 +107,18 @@ class AttentionCall:
             causal=bool(self.causal),
             strided=any(t.stride(2) != head_dim for t in self.inputs()),
             backend_is_chosen=backend_is_chosen(),
+            recorded=recorded,
+            observed=self.is_observed(),
             compiled=compiled,
         )
-        if facts.size and device.is_gpu:
-            return dataclasses.replace(facts, backend=self._backend())
-        return facts
+        if not (facts.size and device.is_gpu):
+            return facts
+        backend = self._backend()
+        # A class of its own, so that a "no" from a call that fitted cannot doom this one.
+        may_ask = backend == "math" and not compiled and not devices.is_capturing()
+        if may_ask and self.slice_if_oversized(devices.free_memory(device.index)):
+            backend += ", which cannot fit"
+        return dataclasses.replace(facts, backend=backend)
 
     def _oddity(self) -> str | None:
         query, key, value = self.inputs()
@@ -115,8 +129,6 @@ class AttentionCall:
         return None if is_regular(query, key, value, self.grouped) else "an unusual shape"
 
     def _backend(self) -> str:
-        if is_sdpa_replaced():
-            return "a replaced SDPA"
         try:
             choice = torch._fused_sdp_choice(
                 *self.inputs(),

@@ -53,9 +53,10 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                 circumstance = context.WATCHED
             if host_call or unknown:
                 circumstance = HOST_ONLY
-            if circumstance is None:
+            if circumstance is None or circumstance is context.RECORDED:
                 signature = (
                     outline,
+                    circumstance,
                     value.shape,
                     query.stride(),
                     key.stride(),
@@ -101,6 +102,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                 raise
             return None  # Arguments that SDPA refuses too, so the stock call will say why.
         if plan is UNDECIDED:
+            outline = None if call.is_observed() else outline  # That says nothing of its sizes.
             plan = router.decide(signature, call.describe, compiled, outline)
             if plan is None:
                 return None

@@ -16,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 GRADIENTS = "gradients are on"
 WATCHED = "a torch mode or tensor subclass is watching"
+RECORDED = "a dispatch mode is recording, and would miss a Triton kernel"
 TRACED = "a tracer or functorch transform is running"
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -42,13 +43,14 @@ def circumstance(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None
         return WATCHED
     if type(c) not in PLAIN or type(d) not in PLAIN:
         return WATCHED
-    if _dispatch_modes() or (_function_modes() and _has_foreign_mode()):
+    if _function_modes() and _has_foreign_mode():
         return WATCHED
     if _is_jit_tracing() or _is_transformed():
-        return TRACED
+        return WATCHED if _dispatch_modes() else TRACED
     if forward_ad._current_level >= 0 or (_is_grad_enabled() and _any_requires_grad(a, b, c, d)):
-        return GRADIENTS
-    return None
+        # Selective checkpointing is a dispatch mode, and refuses the repair's in-place steps.
+        return WATCHED if _dispatch_modes() else GRADIENTS
+    return RECORDED if _dispatch_modes() else None
 
 
 def traced_circumstance(*tensors: Tensor | None) -> str | None:

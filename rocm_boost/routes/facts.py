@@ -49,6 +49,10 @@ class Attention:
     """The SDPA backend that torch would use, for calls large enough for it to matter."""
     backend_is_chosen: bool = False
     """The program has restricted or replaced SDPA's backends."""
+    recorded: bool = False
+    """A dispatch mode sees torch's operations, and would not see a Triton kernel."""
+    observed: bool = False
+    """Such a mode, or the program's own SDPA, sees each call, so there is nothing to measure."""
     compiled: bool = False
 
     @property
@@ -59,13 +63,14 @@ class Attention:
     @property
     def size(self) -> str | None:
         flops = 4 * self.batch * self.heads * self.queries * self.keys * self.head_dim
-        if flops < sizes.MIN_FLOPS or self.queries <= sizes.MAX_DECODE_TOKENS:
+        if flops < sizes.MIN_FLOPS or self.queries <= sizes.MAX_DECODE_TOKENS or self.observed:
             return None
         return _words(
             sizes.of_sequences(self.batch, self.queries),
             2 * self.keys < self.queries and "fewer keys",
             self.keys > 2 * self.queries and "more keys",
             self.strided and "strided",
+            self.backend_is_chosen and "backend chosen",
             f"against {self.backend}",
         )
 

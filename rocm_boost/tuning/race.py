@@ -13,6 +13,7 @@ MARGIN = 1.05
 MAX_ROUNDS = 9
 _SAMPLE_SECONDS = 0.003  # Shorter samples measure mostly the wait for the GPU.
 _SLOW_SECONDS = 0.1  # Calls this long hardly vary, so two rounds tell the order.
+_STALL_SECONDS = 1.0
 
 
 class Race:
@@ -42,14 +43,18 @@ class Race:
         else:
             self._announce(field)
         for rounds in range(1, MAX_ROUNDS + 1):
+            start = self._clock()
             for way in field:
                 if len(self._samples[way]) < rounds:
                     if is_slow:  # A user may kill a long race, and then only one way is blamed.
                         self._announce([way])
                     self._samples[way].append(self._sample(way, repeats))
-            if self._clock() >= deadline:
+            is_enough = rounds >= (2 if is_slow else 3)
+            # A long compilation must not leave the verdict to one sample of a quick call.
+            now = self._clock()
+            if now >= deadline and (is_enough or now - start >= _STALL_SECONDS):
                 break
-            if rounds >= (2 if is_slow else 3):
+            if is_enough:
                 field = [way for way in field if self._has_a_chance(way)]
                 if self._is_clear(field):
                     break

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
+import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from rocm_boost.settings import Value
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
+_TOO_LARGE = f"it is larger than {MAX_BYTES // 2**20} MiB"
 
 TIMED = "timed"
 UNTIMED = "untimed"
@@ -124,7 +127,19 @@ class Result:
 
 
 def dumps(results: Iterable[Result]) -> str:
-    return json.dumps({"format": FORMAT, "results": [to_json(r) for r in results]}, indent=1) + "\n"
+    """A whole file. Raises BadResults for anything that `loads` would refuse."""
+    entries = ",\n".join(map(_text, results))
+    text = f'{{\n "format": {FORMAT},\n "results": [\n{entries}\n ]\n}}\n'
+    if len(text) > MAX_BYTES:
+        raise BadResults(_TOO_LARGE)
+    return text
+
+
+@functools.cache  # A trial writes the file several times, and changes one result of hundreds.
+def _text(result: Result) -> str:
+    entry = to_json(result)
+    _result(entry)
+    return textwrap.indent(json.dumps(entry, indent=1), "  ")
 
 
 def to_json(result: Result) -> dict[str, Any]:
@@ -145,7 +160,7 @@ def to_json(result: Result) -> dict[str, Any]:
 def loads(data: bytes) -> list[Result]:
     """Read a whole file, in any Unicode encoding, or raise BadResults with the cause."""
     if len(data) > MAX_BYTES:
-        raise BadResults(f"it is larger than {MAX_BYTES // 2**20} MiB")
+        raise BadResults(_TOO_LARGE)
     try:
         document = json.loads(data)  # It detects UTF-8, UTF-16 and byte-order marks.
     except RecursionError:

@@ -21,23 +21,31 @@ class StoreError(Exception):
 
 
 def read_file(path: Path) -> list[Result]:
+    return _parse(path, _read_bytes(path))
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return results.loads(file.read(results.MAX_BYTES + 1))
-    except BadResults as error:
-        raise StoreError(f"cannot use {path}: {error}") from None
+            return file.read(results.MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise StoreError(f"cannot read {path}: {_cause(error)}") from error
 
 
-def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = None) -> None:
+def _parse(path: Path, data: bytes) -> list[Result]:
+    try:
+        return results.loads(data)
+    except BadResults as error:
+        raise StoreError(f"cannot use {path}: {error}") from None
+
+
+def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = None) -> bytes:
     """Replace the file in one step, so that a reader or a crash never meets half of it."""
-    data = results.dumps(entries).encode()
     draft = draft or path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
         if _is_read_only(path):  # Renaming would succeed: it needs permission on the folder alone.
             raise PermissionError("it is read-only")
-        results.loads(data)  # Never write what we would refuse to read.
+        data = results.dumps(entries).encode()
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
@@ -47,6 +55,7 @@ def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = No
         if os.path.isfile(draft):
             draft.unlink()
         raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+    return data
 
 
 def _is_read_only(path: Path) -> bool:
@@ -64,15 +73,6 @@ def _replace(draft: Path, path: Path) -> None:
     draft.replace(path)
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes whenever the file is replaced."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
@@ -84,7 +84,8 @@ class Store:
         self.folder = folder
         self._saved: dict[Key, Result] | None = None
         self._unsaved: dict[Key, Result] = {}
-        self._stamp: tuple[int, ...] | None = None
+        self._parsed: tuple[bytes | None, dict[Key, Result]] = (None, {})
+        self._patience = _LOCK_SECONDS
 
     @property
     def path(self) -> Path:
@@ -95,7 +96,11 @@ class Store:
     def load(self) -> dict[Key, Result]:
         if self.folder is None or not os.path.lexists(self.path):
             return {}
-        return {result.key: result for result in read_file(self.path)}
+        data, (known, found) = _read_bytes(self.path), self._parsed
+        if data != known:  # Parsing costs a hundred times more than reading.
+            found = {result.key: result for result in _parse(self.path, data)}
+            self._parsed = (data, found)
+        return dict(found)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[Path]:
@@ -105,9 +110,11 @@ class Store:
         path = self.path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+            with FileLock(path.with_suffix(".lock"), timeout=self._patience):
                 yield path
         except (OSError, ValueError, NotImplementedError) as error:
+            if isinstance(error, TimeoutError):  # Its holder is suspended: wait for it only once.
+                self._patience = 0
             raise StoreError(f"cannot write {path}: {_cause(error)}") from error
 
     def update(self, entries: Iterable[Result]) -> None:
@@ -115,8 +122,8 @@ class Store:
         with self.locked() as path:
             merged = self.load() | {result.key: result for result in entries}
             # One draft name for all writers, so that killed ones leave no litter.
-            write_file(path, merged.values(), draft=path.with_suffix(".tmp"))
-        self._saved = merged
+            data = write_file(path, merged.values(), draft=path.with_suffix(".tmp"))
+        self._saved, self._parsed = merged, (data, merged)
 
     def check_writable(self) -> None:
         """Raise StoreError if `update` could not work, without writing anything."""
@@ -140,9 +147,7 @@ class Store:
     def refresh(self) -> None:
         """Pick up what other processes have stored."""
         try:
-            stamp = _stamp(self.path) if self.folder else None
-            if self._saved is None or stamp is None or stamp != self._stamp:
-                self._stamp, self._saved = stamp, self.load()
+            self._saved = self.load()
         except Exception as error:
             self._saved = self._saved or {}
             _warn(error)

@@ -71,7 +71,7 @@ class Trial:
         self.key, self._device, self._example = key, device, example
         self._ways, self._incumbent, self._lean = ways, incumbent, lean
         self._record = Result(key)
-        self._is_on_record = False
+        self._is_on_record = self._is_alone = False
         self._start = 0.0
 
     def settle(self, call: Call) -> Result:
@@ -90,6 +90,7 @@ class Trial:
                 return before
             if part is None and not alone:
                 raise Postponed("another trial is running on this GPU")
+            self._is_alone = alone
             return self._run(part or call, _abandoned(before) if alone else before, part is None)
 
     def _run(self, call: Call, before: Result, timed: bool) -> Result:
@@ -154,7 +155,10 @@ class Trial:
         raise Postponed("the stock call does not fit in memory, and nothing can replace it")
 
     def _candidates(self) -> list[Way]:
-        ways = [way for way in self._ways if way != STOCK and way not in self._record.dropped]
+        dropped = self._record.dropped
+        if settings.current.tuning:  # The cause of a failure, a missing compiler say, may be gone.
+            dropped = {way: t for way, t in dropped.items() if t.outcome != results.FAILED}
+        ways = [way for way in self._ways if way != STOCK and way not in dropped]
         return ways if settings.current.tuning else ways[:MAX_CANDIDATES]
 
     def _reference(self, call: Call) -> tuple[Runner, Tensor]:
@@ -197,7 +201,11 @@ class Trial:
     def _drop(self, way: Way, outcome: str, cause: str) -> None:
         self._note(way, outcome)
         message = ("the trial dropped %s at %s (%s)", way, self.key.site, cause)
-        if way == self._incumbent:  # The user was counting on the shipped rule.
+        # A tile that is too large for a card is routine. Other errors may be the user's to mend.
+        if outcome == results.FAILED and not cause.startswith("OutOfResources"):
+            advice = "; `rocm-boost tune` tries it again"
+            log.warn_once(("failed", way.patch), message[0] + advice, *message[1:])
+        elif way == self._incumbent:  # The user was counting on the shipped rule.
             log.warn_once(("failed", way.patch), *message)
         else:
             log.info(*message)
@@ -213,6 +221,8 @@ class Trial:
 
     def _attempt(self, ways: Sequence[Way]) -> None:
         """Put ways on record before they run: any of them may take the process down."""
+        if not self._is_alone:  # Whoever holds the card's lock would take us for dead.
+            return
         self._is_on_record = True
         attempts = (Timing(way, results.RUNNING) for way in ways if way != STOCK)
         store.current().put(self._record.noting(*attempts))

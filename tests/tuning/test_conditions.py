@@ -8,12 +8,14 @@ import pytest
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
+from rocm_boost import workloads
 from rocm_boost.hardware import devices
 from rocm_boost.routes.facts import Attention, Matmul, Prefill
 from rocm_boost.tuning import conditions
 from tests import rig
-from tests.rig.boost import boosted
+from tests.rig.boost import boosted, no_limits
 
 
 @pytest.mark.parametrize(
@@ -176,7 +178,7 @@ def test_where_the_score_matrix_cannot_fit_a_checked_candidate_runs_untimed(trac
 CHILD = """
     import json, os, sys
     import pytest
-    from tests.rig.boost import boosted
+    from tests.rig.boost import boosted, no_limits
     from tests.tuning.track import Track
 
     with Track(pytest.MonkeyPatch()).running() as track, boosted():
@@ -249,3 +251,49 @@ def test_every_length_of_a_server_makes_about_a_dozen_classes():
         if call.size
     }
     assert [len(prefills - {None}), len(attentions - {None}), len(matmuls)] == [10, 10, 12]
+
+
+def test_a_no_from_a_call_that_fitted_does_not_doom_one_that_cannot(track):
+    with boosted(), sdpa_kernel(SDPBackend.MATH):
+        track.call()
+        track.machine.free_bytes = 2**22
+        track.call(tokens=700)
+        assert track.ran[-1] == "chunking"
+
+
+def test_trials_that_come_to_nothing_are_soon_given_up_aloud(track):
+    track.seconds["stock"], track.faults["stock"] = 2.0, lambda output: output * torch.nan
+    with boosted() as boost:
+        track.call()
+        track.call()
+        assert track.ran == []
+    (line,) = boost.warnings
+    assert "gave up" in line
+
+
+@pytest.mark.parametrize(("card", "rows"), [("gfx1100", [600]), ("gfx1201", [512, 88])])
+def test_the_programs_own_sdpa_gets_no_trial_and_no_new_keyword(track, monkeypatch, card, rows):
+    real, seen = torch.nn.functional.scaled_dot_product_attention, []
+
+    def own(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False):
+        seen.append(query.size(2))
+        return real(query, key, value, attn_mask, dropout_p, is_causal)
+
+    job = workloads.build(
+        "diffusers:processor", "cpu", "bfloat16", tokens=600, heads=2, head_dim=32
+    )
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", own)
+    with boosted(arch=card, set=no_limits("chunking")) as boost:
+        job.run()
+        assert (seen, track.stored(), boost.warnings) == (rows, [], [])
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", real)
+        job.run()
+        assert track.stored()
+
+
+@pytest.mark.parametrize(("head_dim", "way"), [(32, "chunking"), (72, "unfused")])
+def test_a_dispatch_mode_sees_all_the_work_once(track, head_dim, way):
+    settings = {"arch": "gfx1151", "enable": "attention-kernel", "set": no_limits("chunking")}
+    with boosted(**settings), FlopCounterMode(display=False):
+        track.call(head_dim=head_dim)
+        assert (track.ran, track.stored()) == ([way], [])

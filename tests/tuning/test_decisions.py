@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from rocm_boost import installed
 from rocm_boost.tuning import results
@@ -146,7 +147,11 @@ def test_a_candidate_that_fails_leaves_the_race_to_the_others(track):
     with boosted() as boost:
         track.assert_right(track.call())
         assert (track.choice(), track.outcomes()["attention-kernel"]) == ("chunking", "failed")
-        assert boost.warnings == []
+        assert len(boost.warnings) == 1
+    track.faults, track.seconds["kernel"] = {}, 1e-3
+    with boosted(tuning="1"):
+        track.call()
+        assert track.choice() == "attention-kernel"
 
 
 def test_a_winner_that_fails_later_is_dropped_for_good(track):
@@ -272,3 +277,67 @@ def test_a_long_trial_explains_itself_in_one_line(track):
         track.call()
     (line,) = boost.warnings
     assert "measuring diffusers.dispatch" in line
+
+
+def test_the_runner_up_takes_over_from_a_winner_that_is_switched_off(track):
+    track.seconds |= {"kernel": 2e-3, "chunking": 3e-3}
+    with boosted():
+        track.call()
+    with boosted(disable="attention-kernel"):
+        track.call()
+        assert track.ran == ["chunking"]
+
+
+def test_a_long_compilation_does_not_leave_the_verdict_to_one_sample(track):
+    track.seconds["kernel"] = itertools.chain([11.0], itertools.repeat(12e-3)).__next__
+    track.seconds["stock"] = itertools.chain([1e-2, 1e-2, 2e-2], itertools.repeat(1e-2)).__next__
+    with boosted():
+        track.call()
+        assert track.choice() == "stock"
+
+
+def test_graph_capture_after_one_warm_up_records_the_winner(track):
+    track.seconds["kernel"] = 5e-3
+    with boosted():
+        track.call()
+        track.machine.capturing = True
+        track.call()
+        assert track.ran == ["kernel"]
+
+
+def test_compiled_code_uses_a_win_that_was_measured_under_a_shipped_rule(track):
+    track.seconds["kernel"] = 5e-3
+    with boosted(**SHIPPED):
+        track.call()
+        torch.compiler.reset()
+        track.ran = []
+        torch.compile(dispatch_attention_fn, backend="aot_eager", fullgraph=True)(*track.inputs())
+        assert track.ran == ["kernel"]
+
+
+def test_a_no_under_a_chosen_backend_does_not_bind_other_programs(track):
+    track.seconds["kernel"] = 5e-3
+    with boosted() as boost:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            track.call()
+        assert boost.calls("attention-kernel") == 0
+        track.call()
+        assert boost.calls("attention-kernel") == 1
+
+
+def test_a_fault_in_measuring_leaves_the_repair_on(track, monkeypatch):
+    monkeypatch.setattr(results.Stack, "of", lambda *_: 1 / 0)
+    with boosted(arch="gfx1151") as boost:
+        for tokens in (600, 700):
+            track.call(tokens=tokens, head_dim=72)
+            assert track.ran == ["unfused"]
+        assert len(boost.warnings) == 1
+
+
+def test_a_repair_that_fails_once_still_takes_the_next_call(track):
+    with boosted(arch="gfx1151", disable="trial") as boost:
+        track.faults["unfused"] = lambda _: 1 / 0
+        track.call(head_dim=72)
+        track.faults = {}
+        track.call(head_dim=72)
+        assert (track.ran, len(boost.warnings)) == (["unfused"], 1)
