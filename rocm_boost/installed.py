@@ -11,6 +11,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 SUPPORTED = {
@@ -74,7 +75,17 @@ def module_file(module: str) -> Path | None:
 
 
 def source(module: str) -> str | None:
-    path = module_file(module)
+    """The source that importing this module would run."""
+    return _read(module_file(module))
+
+
+def source_of(module: ModuleType) -> str | None:
+    """The source that this module did run, whatever the import path has become since."""
+    name = vars(module).get("__file__")
+    return _read(Path(name)) if isinstance(name, str) and name.endswith(".py") else None
+
+
+def _read(path: Path | None) -> str | None:
     try:
         return path.read_text(encoding="utf-8", errors="replace") if path else None
     except OSError:

@@ -3,6 +3,7 @@
 import hypothesis
 import pytest
 
+from rocm_boost import installed
 from tests import rig
 from tests.rig import machine
 
@@ -28,6 +29,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device():
     return "cuda" if rig.has_gpu() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _versions_afresh():
+    """Some tests hide a package, and its version must not stay hidden from the next."""
+    yield
+    installed.version.cache_clear()
 
 
 @pytest.fixture(autouse=True)

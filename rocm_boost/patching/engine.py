@@ -198,7 +198,7 @@ def _prepare(post: _Post, name: str, module: ModuleType) -> _Visit | None:
     seam, buried = post.seam, post.buried.get(name)
     if buried and buried.module is module:
         return buried  # A second wrapper would lie on top of our first.
-    if name not in seam.modules and not re.search(seam.marker, installed.source(name) or ""):
+    if name not in seam.modules and not re.search(seam.marker, installed.source_of(module) or ""):
         return _Visit(module)
     try:
         from rocm_boost.patching.swaps import Swaps

@@ -99,7 +99,7 @@ def _routed_backward(router: Router, stock: Callable[..., Any]) -> Callable[...,
 
 def at_direct_calls(module: ModuleType, swaps: Swaps, router: Router) -> None:
     """A module that calls SDPA itself gets its own `F`, `nn` or `torch`, alike but for SDPA."""
-    source = installed.source(module.__name__) or ""
+    source = installed.source_of(module) or ""
     used = [name for name in _SPELLINGS if re.search(rf"(?<![\w.]){name}\.{_SDPA}\(", source)]
     paths = [name.split(".") for name in used if name.partition(".")[0] in vars(module)]
     if not paths:

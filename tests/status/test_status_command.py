@@ -40,10 +40,9 @@ def test_the_users_command_reaches_tune_intact(monkeypatch):
     assert seen == [command]
 
 
-def test_kfd_reports_on_that_machines_cards(desk, nodes, capsys):
-    desk.setenv("HIP_VISIBLE_DEVICES", "")
-    assert main(["--json", "--kfd", nodes]) == 0
-    report = json.loads(capsys.readouterr().out)
+def test_kfd_reports_on_that_machines_cards(nodes):
+    command = ["-m", "rocm_boost", "--json", "--kfd", nodes]
+    report = json.loads(rig.run(command, env={"HIP_VISIBLE_DEVICES": ""}).stdout)
     cards = [(gpu["arch"], gpu["family"]) for gpu in report["gpus"]]
     assert cards == [("gfx1151", "RDNA 3.5"), (None, None), *[("gfx90a", "CDNA")] * 2]
     assert patch(report, "vision-attention")["state"] == "on"
