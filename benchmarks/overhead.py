@@ -82,9 +82,12 @@ def microseconds(run: Callable[[], object]) -> float:
 
 HEADS = {"heads": 4, "head_dim": 64}
 PAGED = {"contexts": [8], "kv_heads": 2, **HEADS}
+LATE = {"tokens": 96, "causal": True}
 SITES = (
     ("Diffusers dispatch", "diffusers:attention", {"tokens": 80, **HEADS}, "attention-kernel"),
     ("Transformers SDPA", "transformers:attention", {"tokens": 80, **HEADS}, "attention-kernel"),
+    # Its sizes suit the enabled patch, so only its details can decline it.
+    ("Diffusers, declined late", "diffusers:attention", {**LATE, **HEADS}, None),
     ("vLLM encoder", "vllm:encoder_prefill", {"lengths": [80], **HEADS}, "attention-kernel"),
     ("vLLM text prefill", "vllm:text_prefill", {"lengths": [80], **PAGED}, None),
     ("vLLM unified, decode", "vllm:unified", {"lengths": [1], **PAGED}, None),
@@ -110,6 +113,8 @@ def routing() -> None:
     for title, workload, shape, patch in SITES:
         job = workloads.build(workload, "cuda" if machine.has_gpu() else "cpu", "float16", **shape)
         modes = {"stock": runtime.STOPPED, "declined": settings()}
+        if shape.items() >= LATE.items():
+            modes["declined"] = settings(ENABLE="chunking", SET=no_limits("chunking"))
         if patch:
             modes["taken"] = settings(ENABLE=patch, SET=no_limits(patch))
         times = {mode: [] for mode in modes}

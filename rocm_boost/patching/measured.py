@@ -62,7 +62,7 @@ class Measured:
         """A stored result, else a trial, else the shipped rule."""
         facts, self._shipped = self._facts, shipped
         measurable = self._members and facts.size and facts.device.is_gpu
-        if not measurable or conditions.is_batch_invariant():
+        if not measurable or facts.observed or conditions.is_batch_invariant():
             return plan_for(shipped)
         key, result = self._look_up()
         self._key = key

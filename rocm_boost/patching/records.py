@@ -70,6 +70,10 @@ class Facts(Protocol):
         """Why no speed-up may take the call, if none may. Its sizes may then be placeholders."""
 
     @property
+    def observed(self) -> bool:
+        """Whether the program's own code would see a trial's extra calls, and skew its times."""
+
+    @property
     def compiled(self) -> bool:
         """Whether the call comes from code that `torch.compile` made."""
 

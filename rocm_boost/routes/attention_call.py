@@ -61,10 +61,6 @@ class AttentionCall:
             options["enable_gqa"] = self.grouped
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
 
-    def is_observed(self) -> bool:
-        """Whether the program's own code would see each extra call that a trial makes."""
-        return self.circumstance == context.RECORDED or is_sdpa_replaced()
-
     def unfused(self, rows: int | None) -> Tensor:
         """This call's result, without the fused kernel."""
         if self.circumstance in (context.WATCHED, HOST_ONLY):
@@ -108,10 +104,10 @@ class AttentionCall:
             strided=any(t.stride(2) != head_dim for t in self.inputs()),
             backend_is_chosen=backend_is_chosen(),
             recorded=recorded,
-            observed=self.is_observed(),
+            observed=recorded or is_sdpa_replaced(),
             compiled=compiled,
         )
-        if not (facts.size and device.is_gpu):
+        if facts.observed or not (facts.size and device.is_gpu):
             return facts
         backend = self._backend()
         # A class of its own, so that a "no" from a call that fitted cannot doom this one.

@@ -102,7 +102,6 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                 raise
             return None  # Arguments that SDPA refuses too, so the stock call will say why.
         if plan is UNDECIDED:
-            outline = None if call.is_observed() else outline  # That says nothing of its sizes.
             plan = router.decide(signature, call.describe, compiled, outline)
             if plan is None:
                 return None

@@ -52,7 +52,7 @@ class Attention:
     recorded: bool = False
     """A dispatch mode sees torch's operations, and would not see a Triton kernel."""
     observed: bool = False
-    """Such a mode, or the program's own SDPA, sees each call, so there is nothing to measure."""
+    """Such a mode, or the program's own SDPA, sees each call."""
     compiled: bool = False
 
     @property
@@ -63,7 +63,7 @@ class Attention:
     @property
     def size(self) -> str | None:
         flops = 4 * self.batch * self.heads * self.queries * self.keys * self.head_dim
-        if flops < sizes.MIN_FLOPS or self.queries <= sizes.MAX_DECODE_TOKENS or self.observed:
+        if flops < sizes.MIN_FLOPS or self.queries <= sizes.MAX_DECODE_TOKENS:
             return None
         return _words(
             sizes.of_sequences(self.batch, self.queries),
@@ -102,6 +102,7 @@ class Prefill:
     """What the launch asks for beyond plain attention, so that only the host's kernel will do."""
     scale_factor: float = 1.0
     """Turns the scale that the kernel is handed into the softmax scale."""
+    observed: bool = False
     compiled: bool = False
 
     @property
@@ -136,6 +137,7 @@ class Matmul:
     zero_points: bool = False
     tile: Mapping[str, int] = field(default_factory=dict)
     unusual: str | None = None
+    observed: bool = False
     compiled: bool = False
 
     @property
