@@ -6,17 +6,13 @@ import functools
 import inspect
 import math
 import re
-import threading
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from rocm_boost.hardware import devices
-from rocm_boost.patching.records import Moved
 from rocm_boost.patching.router import Router
-from rocm_boost.patching.swaps import Factory, Swaps, find
+from rocm_boost.patching.swaps import Swaps, find
+from rocm_boost.routes import paged
 from rocm_boost.routes.facts import Matmul, Prefill, dtype_name
 from rocm_boost.routes.launch import Kernel, Launch, argument_names, intercept
 from rocm_boost.tuning.conditions import is_batch_invariant
@@ -31,8 +27,6 @@ _PAST_THE_WINDOW = ("USE_PER_SEQ_CAUSAL", "USE_MM_PREFIX", "USE_R_SWA")
 _QUANTISED = "a quantised cache or output"
 _BATCH_INVARIANT = "batch-invariant mode"
 _UNKNOWN_GRID = "a grid that we do not know"
-_LONGEST_DECODE = 16
-"""Speculative decoding verifies several tokens of a sequence in one step."""
 
 
 def at_packed_prefill(module: ModuleType, swaps: Swaps, router: Router) -> None:
@@ -104,41 +98,10 @@ def _queries(query: Any, kv_heads: int) -> dict[str, Any]:
     }
 
 
-class _Batch(threading.local):
-    longest: int | None = None
-    """The longest query of the prefill that this thread is about to launch."""
-
-
-_batch_at_hand = _Batch()
-_longest_at_hand = functools.partial(getattr, _batch_at_hand, "longest")
-
-
-def _telling_longest(launcher: Any, parameter: str) -> Factory:
-    """A paged kernel is never told its longest query, so its launcher is wrapped to tell us."""
-    parameters = list(inspect.signature(launcher).parameters)
-    if parameter not in parameters:
-        raise Moved(f"{launcher.__name__} no longer takes {parameter}")
-    position, is_compiling = parameters.index(parameter), torch.compiler.is_compiling
-
-    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        def telling(*args: Any, **kwargs: Any) -> Any:
-            longest = args[position] if position < len(args) else kwargs.get(parameter)
-            if is_compiling() or type(longest) is not int or longest <= _LONGEST_DECODE:
-                return stock(*args, **kwargs)
-            _batch_at_hand.longest = longest
-            try:
-                return stock(*args, **kwargs)
-            finally:
-                _batch_at_hand.longest = None
-
-        return telling
-
-    return wrap
-
-
 def at_text_prefill(module: ModuleType, swaps: Swaps, router: Router) -> None:
-    telling = _telling_longest(find(module, "context_attention_fwd"), "max_input_len")
+    telling = paged.telling(
+        find(module, "context_attention_fwd"), router, "max_input_len", "q", "k_cache"
+    )
     spec = Kernel(
         inputs=("Q",),
         output="Out",
@@ -146,7 +109,7 @@ def at_text_prefill(module: ModuleType, swaps: Swaps, router: Router) -> None:
         constants=("BLOCK_M", "BLOCK_N", "BLOCK_SIZE", "SLIDING_WINDOW", "num_queries_per_kv"),
         optional=("USE_FP8", "CAUSAL"),
         describe=_text_prefill,
-        hint=_longest_at_hand,
+        outline=paged.outline_at_hand,
     )
     intercept(module, "_fwd_kernel", spec, swaps, router)
     swaps.attribute(module, "context_attention_fwd", telling, by_name=True)
@@ -162,7 +125,7 @@ def _text_prefill(launch: Launch) -> Prefill:
     return Prefill(
         **_queries(query, query.size(1) // launch["num_queries_per_kv"]),
         sequences=launch["B_Seqlen"].size(0),
-        longest=_longest_at_hand(),
+        longest=paged.longest_at_hand(),
         causal=bool(launch.get("CAUSAL", True)),
         windowed=launch["SLIDING_WINDOW"] > 0,
         tile={
@@ -175,7 +138,7 @@ def _text_prefill(launch: Launch) -> Prefill:
 
 
 def at_unified_attention(module: ModuleType, swaps: Swaps, router: Router) -> None:
-    telling = _telling_longest(find(module, "unified_attention"), "max_seqlen_q")
+    telling = paged.telling(find(module, "unified_attention"), router, "max_seqlen_q", "q", "k")
     spec = Kernel(
         inputs=("query_ptr",),
         output="output_ptr",
@@ -183,7 +146,7 @@ def at_unified_attention(module: ModuleType, swaps: Swaps, router: Router) -> No
         constants=("BLOCK_M", "BLOCK_Q", "TILE_SIZE", "SLIDING_WINDOW", "num_seqs"),
         optional=("USE_FP8", "USE_TD", "USE_QQ_BIAS", "USE_CAUSAL", *_PAST_THE_WINDOW),
         describe=functools.partial(_unified_attention, module),
-        hint=_longest_at_hand,
+        outline=paged.outline_at_hand,
     )
     split = hasattr(module, "kernel_unified_attention_2d")
     intercept(module, "kernel_unified_attention" + "_2d" * split, spec, swaps, router)
@@ -210,7 +173,7 @@ def _unified_attention(module: ModuleType, launch: Launch) -> Prefill:
     return Prefill(
         **_queries(query, kv_heads),
         sequences=sequences,
-        longest=_longest_at_hand(),
+        longest=paged.longest_at_hand(),
         causal=causal,
         windowed=windowed,
         tile={"block_m": launch["BLOCK_M"], "warps": launch.get("num_warps", 0)},

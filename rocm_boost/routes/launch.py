@@ -10,7 +10,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -31,17 +31,18 @@ class Kernel:
     """Tensors with the launch's data, which a trial looks at."""
     output: str
     shaped: tuple[str, str, str]
-    """Tensors whose shapes and dtypes, with `constants`, `hint`, the grid and `num_warps`, tell one
-    launch from another. Launches that they do not tell apart share a plan, so `describe` must go
-    by nothing else."""
+    """Tensors whose shapes and dtypes, with `constants`, `outline`, the grid and `num_warps`, tell
+    one launch from another. Launches that they do not tell apart share a plan, so `describe` must
+    go by nothing else."""
     constants: tuple[str, ...]
     describe: Callable[[Launch], Facts]
     optional: tuple[str, ...] = ()
     """More constants, which some releases lack."""
     needs: tuple[str, ...] = ()
     """Further arguments that patches read or change."""
-    hint: Callable[[], Hashable] = field(default=lambda: True)
-    """What else is known of the launch to come. None leaves it alone."""
+    outline: Callable[[], Hashable] | None = None
+    """What its launcher told us of the launch to come, or None to leave that alone. It covers the
+    device, and the shapes of the first and last of `shaped`."""
 
 
 class Launch:
@@ -149,10 +150,10 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
     constants = operator.itemgetter(*spec.constants, *(n for n in spec.optional if n in positions))
     shaped_by_position = operator.itemgetter(*(positions[name] for name in spec.shaped))
     shaped_by_keyword = operator.itemgetter(*spec.shaped)
-    plans, hint_of, is_compiling = router.plans, spec.hint, torch.compiler.is_compiling
+    plans, outline_of, is_compiling = router.plans, spec.outline, torch.compiler.is_compiling
     forwarding = _forwarding_getitem(kernel)
 
-    def launch(grid: Any, hint: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+    def launch(grid: Any, outline: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         try:
             try:
                 values = constants(kwargs)
@@ -164,15 +165,12 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
                 values = constants(dict.fromkeys(names) | kwargs)
                 first, second, last = shaped_by_keyword(kwargs)
             signature = (
-                first.shape,
+                outline or (first.shape, last.shape, first.get_device()),
                 second.shape,
-                last.shape,
                 first.dtype,
                 second.dtype,
                 last.dtype,
-                first.get_device(),
                 values,
-                hint,
                 kwargs.get("num_warps"),
                 None if callable(grid) else grid,
             )
@@ -182,7 +180,7 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
         if plan is not None:
             call = Launch(spec, kernel, positions, grid, args, kwargs)
             if plan is UNDECIDED:
-                plan = router.decide(signature, spec.describe, call)
+                plan = router.decide(signature, spec.describe, call, outline)
             if plan is not None:
                 return plan(call)
         if type(kernel).__getitem__ is forwarding:  # What `_start` would do, less one call.
@@ -191,8 +189,10 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
 
     class RoutedKernel(_Transparent):
         def __getitem__(self, grid: Any) -> Any:
-            hint = None if is_compiling() else hint_of()
-            return kernel[grid] if hint is None else functools.partial(launch, grid, hint)
+            outline = None
+            if is_compiling() or (outline_of and (outline := outline_of()) is None):
+                return kernel[grid]
+            return functools.partial(launch, grid, outline)
 
     return RoutedKernel(kernel)
 

@@ -113,7 +113,7 @@ def test_a_split_kv_launch_is_left_alone(monkeypatch):
         "softmax_segm_expsum": torch.empty(8, 4, 4),
     }
     # As if vLLM split longer queries too, which it is moving towards.
-    monkeypatch.setattr("rocm_boost.routes.kernels._LONGEST_DECODE", 0)
+    monkeypatch.setattr("rocm_boost.routes.paged._LONGEST_DECODE", 0)
     with boosted(**ANYWHERE) as boost:
         assert is_retiled(job.run)
         hosts.assert_close(
