@@ -3,7 +3,10 @@
 import hypothesis
 import pytest
 
-from rocm_boost import installed
+from rocm_boost import installed, log, runtime
+from rocm_boost.patching import ledger, pending
+from rocm_boost.settings import Settings
+from rocm_boost.tuning import store
 from tests import rig
 from tests.rig import machine
 
@@ -32,10 +35,14 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def _versions_afresh():
-    """Some tests hide a package, and its version must not stay hidden from the next."""
-    yield
-    installed.version.cache_clear()
+def _afresh():
+    """No test may depend on which ran before it in this process."""
+    # Importing a host beside a stand-in ROCm torch starts the engine, as it should.
+    runtime.undo()
+    runtime.adopt(Settings())
+    for module in (ledger, log, pending, store):
+        module.forget()
+    installed.version.cache_clear()  # Some tests hide a package.
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from rocm_boost.tuning import conditions, results, store
 from rocm_boost.tuning.results import STOCK, Result, Stack
 
 _ORDER = list(State)
+_NOT_CHOSEN = "measured here: not chosen"
 PREDICTED = " (predicted)"
 
 
@@ -36,6 +37,9 @@ def describe(
         verdict = stopped or Verdict(State.DISABLED, "ROCM_BOOST_DISABLE names it")
         sites = dict.fromkeys(sites, verdict)
     state, reason = _most_active(sites.values())
+    lost = next((v.reason for v in sites.values() if v.reason.startswith(_NOT_CHOSEN)), None)
+    if state is State.TRIAL and lost:  # Other sites still await theirs.
+        reason = lost
     missing = [site.seam.host for site in patch.sites if not installed.folder(site.seam.host)]
     if state is State.UNSUPPORTED and len(missing) == len(sites):
         *others, last = dict.fromkeys(missing)
@@ -145,9 +149,11 @@ def _on_card(member: Member, gpu: Device, source: str) -> Verdict:
     else:
         verdict = Verdict(State.TRIAL, f"no shipped rule for {arch}")
     verdict = site.predict(source, arch, verdict) or verdict
-    if patch.repair or member.is_enabled or verdict.state not in (State.ON, State.TRIAL):
+    if patch.repair or member.is_enabled or verdict.state is State.OFF:
         return verdict
-    return _with_results(member, gpu, verdict)
+    found = _with_results(member, gpu, verdict)
+    # A win here shows that the host does not do it all, whatever its source suggests.
+    return verdict if verdict.state is State.UPSTREAM and found.state is not State.ON else found
 
 
 def _with_results(member: Member, gpu: Device, verdict: Verdict) -> Verdict:
@@ -166,7 +172,7 @@ def _with_results(member: Member, gpu: Device, verdict: Verdict) -> Verdict:
         best = f", up to {max(gains):.2f}x" if gains else ""
         return Verdict(State.ON, f"measured here: chosen in {len(won)} of {classes}{best}")
     if raced and (verdict.state is State.TRIAL or any("rule" in r.key.size for r in raced)):
-        return Verdict(State.OFF, f"measured here: not chosen in {classes} so far")
+        return Verdict(State.OFF, f"{_NOT_CHOSEN} in {classes} so far")
     if verdict.state is State.ON:
         return verdict
     if gpu.arch is None:

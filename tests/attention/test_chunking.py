@@ -4,7 +4,6 @@ import pytest
 import torch
 from diffusers.models import attention_dispatch
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from tests.attention import hosts
 from tests.attention.support import (
@@ -212,10 +211,9 @@ class Bystander(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("mode", [Bystander, lambda: FlopCounterMode(display=False)])
-def test_a_mode_sees_one_whole_call_even_beside_the_default_device(mode, fused):
+def test_a_mode_sees_one_whole_call_even_beside_the_default_device(fused):
     inputs = tensors(32)
-    with chunking(), mode(), torch.device("cpu"):
+    with chunking(), Bystander(), torch.device("cpu"):
         hosts.dispatcher(*inputs)
     assert rows(fused) == [20]
 

@@ -147,8 +147,13 @@ def test_a_failing_step(patch, step, monkeypatch):
         with alone(patch) as boost:
             assert witness.gives_stock()
             fault.undo()
-            assert witness.gives_stock(), "it must stay off"
-            assert boost.calls(patch.name) == 0
+            if patch.repair and step.endswith("backend"):
+                # The stock call may be wrong, so one failed call does not end a repair.
+                assert not witness.gives_stock()
+                assert boost.calls(patch.name) == 1
+            else:
+                assert witness.gives_stock(), "it must stay off"
+                assert boost.calls(patch.name) == 0
             assert sites(patch)[witness.seam] == "failed"
             if step in ("install", "swap"):
                 assert replaced_by_patches(objects) == []
