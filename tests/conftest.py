@@ -3,12 +3,10 @@
 import hypothesis
 import pytest
 
-from rocm_boost import installed, log, runtime
-from rocm_boost.patching import ledger, pending
+from rocm_boost import installed, runtime
 from rocm_boost.settings import Settings
-from rocm_boost.tuning import store
 from tests import rig
-from tests.rig import machine
+from tests.rig import boost, leaks, machine
 
 # Before any test module loads: Triton and the hosts read their variables at import.
 machine.enter()
@@ -40,14 +38,15 @@ def _afresh():
     # Importing a host beside a stand-in ROCm torch starts the engine, as it should.
     runtime.undo()
     runtime.adopt(Settings())
-    for module in (ledger, log, pending, store):
-        module.forget()
+    boost.forget()
     installed.version.cache_clear()  # Some tests hide a package.
+    with leaks.none_left_behind():
+        yield
 
 
 @pytest.fixture(autouse=True)
-def boost_home(tmp_path_factory, monkeypatch):
-    """A new ROCM_BOOST_HOME for each test."""
+def boost_home(_afresh, tmp_path_factory, monkeypatch):
+    """A new ROCM_BOOST_HOME for each test. `_afresh` comes first, to outlast `monkeypatch`."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("ROCM_BOOST_HOME", str(home))
     return home

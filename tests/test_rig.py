@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from tests import rig
+from tests.rig import leaks
 
 
 def test_a_child_starts_clean_and_without_torch(monkeypatch):
@@ -23,6 +24,13 @@ def test_a_failing_child_fails_the_test_with_its_stderr():
     with pytest.raises(AssertionError, match="out of luck"):
         rig.run("raise SystemExit('out of luck')")
     assert rig.run("raise SystemExit(3)", check=False).returncode == 3
+
+
+def test_a_stand_in_that_is_left_behind_is_named_and_removed():
+    real = torch.version.hip
+    with pytest.raises(AssertionError, match=r"torch\.version\.hip"), leaks.none_left_behind():
+        torch.version.hip = "left behind"
+    assert torch.version.hip == real
 
 
 def test_a_missing_release_fails():

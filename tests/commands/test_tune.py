@@ -112,6 +112,15 @@ def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
     assert list(store.Store(boost_home).load().values()) == [FOUND, Result(unfinished.key)]
 
 
+def test_a_signal_that_nohup_ignores_stays_ignored_for_the_command(tune):
+    ask = "import signal; print('hang-up:', signal.getsignal(signal.SIGHUP).name)"
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert "hang-up: SIG_IGN" in tune("--", sys.executable, "-c", ask)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
 def test_a_command_that_cannot_start(tune, tmp_path):
     assert "cannot run" in tune("--", tmp_path / "absent", code=127)
     assert "measured" not in tune("--", Path(__file__), code=126)

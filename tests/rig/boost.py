@@ -34,14 +34,19 @@ class Boost(logging.Handler):
         return ledger.calls(patch)
 
 
+def forget():
+    """Drop what the package has learned, counted and said in this process."""
+    for module in (ledger, log, pending, store):
+        module.forget()
+    conditions.reset()
+
+
 @contextlib.contextmanager
 def boosted(**variables):
     """Like a new process with these variables: `boosted(arch="gfx1151", enable="gemm")`."""
     environ = {f"ROCM_BOOST_{name.upper()}": value for name, value in variables.items() if value}
     environ.setdefault("ROCM_BOOST_HOME", os.environ["ROCM_BOOST_HOME"])
-    for module in (ledger, log, pending, store):
-        module.forget()
-    conditions.reset()
+    forget()
     boost, level = Boost(), log.logger.level
     log.logger.addHandler(boost)
     try:

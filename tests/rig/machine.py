@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -104,6 +105,8 @@ def enter():
         os.environ.update(variables)
         sys.path[:0] = variables["PYTHONPATH"].split(os.pathsep)
         sys.dont_write_bytecode = False
+    # A shell starts a background job with Ctrl-C ignored, and children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     import rig_stand_ins
 
     rig_stand_ins.install()

@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 
 import rocm_boost
-from rocm_boost import installed, log
-from rocm_boost.hardware import devices, kfd
+from rocm_boost import installed
+from rocm_boost.hardware import kfd
 from rocm_boost.patches import aotriton
-from rocm_boost.patching import ledger
 from rocm_boost.report import versions
-from rocm_boost.tuning import store
 from tests import rig
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
@@ -98,20 +96,11 @@ class Desk:
         return path.read_text().splitlines() if path.exists() else []
 
 
-def _start_afresh():
-    for module in (ledger, log, store):
-        module.forget()
-    devices.simulate(None)
-    installed.version.cache_clear()
-
-
 @pytest.fixture
 def desk(tmp_path, monkeypatch):
     import torch  # noqa: F401  Before its folder can be replaced.
 
-    _start_afresh()
-    yield Desk(tmp_path, monkeypatch)
-    _start_afresh()
+    return Desk(tmp_path, monkeypatch)
 
 
 @contextlib.contextmanager

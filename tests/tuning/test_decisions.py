@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -246,8 +247,8 @@ def test_a_result_holds_only_for_its_card_and_stack(track, monkeypatch):
         assert runs_a_trial()
     track.machine.cards = ["gfx1101"]
     assert runs_a_trial()
-    monkeypatch.setattr(torch.version, "hip", "7.2.0")
-    assert runs_a_trial()
+    with mock.patch.object(torch.version, "hip", "7.2.0"):  # Undone before the stand-in torch is.
+        assert runs_a_trial()
     monkeypatch.setattr(torch.version, "__version__", "3.0.0")
     assert runs_a_trial()
     monkeypatch.setattr(results, "KERNEL_VERSION", 99)
