@@ -112,7 +112,8 @@ def _forwarding_getitem(kernel: Any) -> object:
 
 def _start(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _forwarding_getitem(kernel):
-        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+        # `kwargs` first: Python then copies the dict whole, and not its 70 keys one by one.
+        return kernel.run(*args, **kwargs, grid=grid, warmup=False)
     return kernel[grid](*args, **kwargs)
 
 
@@ -184,7 +185,7 @@ def _proxy(spec: Kernel, names: list[str], router: Router, kernel: Any) -> Any:
             if plan is not None:
                 return plan(call)
         if type(kernel).__getitem__ is forwarding:  # What `_start` would do, less one call.
-            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+            return kernel.run(*args, **kwargs, grid=grid, warmup=False)
         return _start(kernel, grid, args, kwargs)
 
     class RoutedKernel(_Transparent):
