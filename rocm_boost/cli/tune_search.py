@@ -78,9 +78,9 @@ def _withdraw_attempts(gpus: Sequence[Device], before: Mapping[Key, Result]) -> 
         with conditions.sole_use(gpu) as alone:
             kept.refresh()
             for result in kept.all().values() if alone else ():
-                ended = tuple(t for t in result.timings if t.outcome != results.RUNNING)
                 is_new = result.key.stack.gpu == gpu.name and result != before.get(result.key)
-                if is_new and ended != result.timings:
+                if is_new and result.running:
+                    ended = tuple(t for t in result.timings if t.outcome != results.RUNNING)
                     kept.put(dataclasses.replace(result, timings=ended))
 
 

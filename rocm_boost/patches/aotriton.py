@@ -101,7 +101,7 @@ def _measure(gpus: Sequence[Device]) -> None:
             before = kept.get(_key(card)) or Result(_key(card))
             if not alone or before.choice is not None:
                 continue
-            if any(timing.outcome == results.RUNNING for timing in before.timings):
+            if before.running:
                 # We hold the card's lock, so that check took its parent or the machine down.
                 kept.put(Result(before.key, STOCK, (Timing(_WAY, results.CRASHED),)))
             elif conditions.time_is_left():

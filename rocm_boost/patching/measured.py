@@ -149,9 +149,8 @@ class Measured:
 
     def _runner_up(self, result: Result, is_usable: Callable[[Way], bool]) -> Way:
         """The winner is switched off or has failed, or there is none yet."""
-        running = {timing.way for timing in result.timings if timing.outcome == results.RUNNING}
         incumbent = self._shipped.way if self._shipped else STOCK
-        if not is_usable(incumbent) or incumbent in running:
+        if not is_usable(incumbent) or incumbent in result.running:
             incumbent = STOCK
         times = {t.way: t.ms for t in result.timings if t.ms and is_usable(t.way)}
         best = min(times, key=times.__getitem__, default=incumbent)

@@ -44,7 +44,7 @@ class Notices:
             log.warn_once(NO_WRAPT, "%s. %s", verdict.reason, risk)
             return
         repairs = [member for member in router.members if member.patch.repair]
-        if not _missed(router, []) or any(member.is_enabled for member in repairs):
+        if not router.repairs_for([]) or any(member.is_enabled for member in repairs):
             self._say(router, verdict, self._gpus or [])
             return
         self._waiting.append((router, verdict))
@@ -61,7 +61,7 @@ class Notices:
             self._say(router, verdict, gpus)
 
     def _say(self, router: Router, verdict: Verdict, gpus: Sequence[Device]) -> None:
-        seam, missed = router.seam, _missed(router, gpus)
+        seam, missed = router.seam, router.repairs_for(gpus)
         failed = verdict.state is State.FAILED
         message = f"left {seam.name} alone ({verdict.reason})"
         # One fault that shows at several seams is told once, and again only to add the risk.
@@ -74,15 +74,3 @@ class Notices:
             log.warn_once(topic, "%s", message)
         else:
             log.info_once(("apply", seam.name), "%s", message)
-
-
-def _missed(router: Router, gpus: Sequence[Device]) -> list[str]:
-    """The seam's repairs that these cards need. Unknown cards may need any."""
-    archs = {gpu.arch for gpu in gpus}
-    return [
-        member.patch.name
-        for member in router.members
-        if member.patch.repair
-        and member.patch.name not in settings.current.disabled
-        and (member.is_enabled or not archs or archs & member.site.gate)
-    ]

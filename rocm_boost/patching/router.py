@@ -8,7 +8,8 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from rocm_boost import log
+from rocm_boost import log, settings
+from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.choices import Choice, Member
 from rocm_boost.patching.measured import Measured
 from rocm_boost.patching.plans import Plan
@@ -79,6 +80,17 @@ class Router:
         """Log a cause that rules out every patch."""
         for member in self.members:
             member.decline(cause)
+
+    def repairs_for(self, gpus: Sequence[Device]) -> list[str]:
+        """The seam's repairs that these cards need. Unknown cards may need any."""
+        archs = {gpu.arch for gpu in gpus}
+        return [
+            member.patch.name
+            for member in self.members
+            if member.patch.repair
+            and member.patch.name not in settings.current.disabled
+            and (member.is_enabled or not archs or archs & member.site.gate)
+        ]
 
     def _plan(self, facts: Facts) -> Runner | None:
         repair, members = self._admit(facts)

@@ -22,12 +22,8 @@ def describe(gpus: Sequence[Device]) -> dict[str, Any]:
     except store.StoreError as problem:
         error = str(problem)
     found = states.measured(gpus)
-    dead = _left_behind(gpus) if not error and any(map(_is_running, found)) else []
+    dead = _left_behind(gpus) if not error and any(r.running for r in found) else []
     return {"path": path, "error": error, "results": [_entry(r, r in dead) for r in found]}
-
-
-def _is_running(result: Result) -> bool:
-    return any(timing.outcome == results.RUNNING for timing in result.timings)
 
 
 def _left_behind(gpus: Sequence[Device]) -> list[Result]:
@@ -37,7 +33,7 @@ def _left_behind(gpus: Sequence[Device]) -> list[Result]:
         with conditions.sole_use(gpu) as alone:
             if alone:
                 store.current().refresh()  # The trial may have ended since the file was read.
-                found += [result for result in states.measured([gpu]) if _is_running(result)]
+                found += [result for result in states.measured([gpu]) if result.running]
     return found
 
 

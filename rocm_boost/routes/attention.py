@@ -152,10 +152,7 @@ def _routed_sdpa(router: Router, functional: Any) -> Callable[..., Tensor]:
 
 
 def _warn_of_unrepaired_script(router: Router, gpus: list[Device]) -> None:
-    archs = {gpu.arch for gpu in gpus}
-    repairs = (m for m in router.members if m.patch.repair)
-    needed = (m.patch.name for m in repairs if m.is_enabled or archs & m.site.gate)
-    if missed := [name for name in needed if name not in settings.current.disabled]:
+    if missed := router.repairs_for(gpus):
         message = "torch.jit.script keeps torch's own attention; without %s, output may be wrong"
         log.warn_once("scripted", message, " and ".join(missed))
 

@@ -117,6 +117,11 @@ class Result:
     def dropped(self) -> dict[Way, Timing]:
         return {timing.way: timing for timing in self.timings if timing.outcome in DROPPED}
 
+    @property
+    def running(self) -> list[Way]:
+        """The attempts on record: a trial is at them now, or its process has died."""
+        return [timing.way for timing in self.timings if timing.outcome == RUNNING]
+
     def ms(self, way: Way | None) -> float | None:
         return next((timing.ms for timing in self.timings if timing.way == way), None)
 

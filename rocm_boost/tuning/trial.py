@@ -238,8 +238,7 @@ def is_final(result: Result) -> bool:
 
 def _abandoned(result: Result) -> Result:
     """We hold the card's lock, so whoever left an attempt on record has died."""
-    running = (timing.way for timing in result.timings if timing.outcome == results.RUNNING)
-    return result.noting(*(Timing(way, results.CRASHED) for way in running))
+    return result.noting(*(Timing(way, results.CRASHED) for way in result.running))
 
 
 def describe(result: Result) -> str:
