@@ -26,11 +26,18 @@ def test_a_failing_child_fails_the_test_with_its_stderr():
     assert rig.run("raise SystemExit(3)", check=False).returncode == 3
 
 
-def test_a_stand_in_that_is_left_behind_is_named_and_removed():
-    real = torch.version.hip
-    with pytest.raises(AssertionError, match=r"torch\.version\.hip"), leaks.none_left_behind():
-        torch.version.hip = "left behind"
-    assert torch.version.hip == real
+@pytest.mark.parametrize(("module", "name"), [(torch.version, "hip"), (torch.cuda, "set_stream")])
+def test_a_stand_in_that_is_left_behind_is_named_and_removed(module, name):
+    real = getattr(module, name)
+    with pytest.raises(AssertionError, match=name), leaks.none_left_behind():
+        setattr(module, name, lambda: None)
+    assert getattr(module, name) is real
+
+
+def test_a_hosts_own_change_to_torch_is_no_stand_in(monkeypatch):
+    with leaks.none_left_behind():
+        monkeypatch.setattr(torch.cuda, "set_stream", triton.cdiv)
+    assert torch.cuda.set_stream is triton.cdiv
 
 
 def test_a_missing_release_fails():
