@@ -88,8 +88,8 @@ PLUMBING = (
     ),
     Seam(
         "vllm.ray-runtime",
-        ("vllm.v1.executor.ray_env_utils",),
-        r"def update_runtime_env_for_worker_import\(",
+        ("vllm.v1.executor.ray_executor_v2",),
+        r"def _build_runtime_env\(",
         f"{_ROUTES}.vllm_workers:at_runtime_env",
     ),
     Seam(

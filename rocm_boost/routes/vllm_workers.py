@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -15,9 +16,9 @@ from rocm_boost.patching.swaps import Swaps
 from rocm_boost.tuning import conditions
 
 
-def _variables(module: ModuleType) -> dict[str, str]:
+def _variables() -> dict[str, str]:
     """Our variables, less those that the user has told vLLM not to pass on."""
-    withheld = getattr(module, "RAY_NON_CARRY_OVER_ENV_VARS", ())
+    withheld = getattr(sys.modules.get("vllm.ray.ray_env"), "RAY_NON_CARRY_OVER_ENV_VARS", ())
     return {k: v for k, v in settings.ours(os.environ).items() if k not in withheld}
 
 
@@ -28,7 +29,7 @@ def at_copied_variables(module: ModuleType, swaps: Swaps, router: Router) -> Non
         @functools.wraps(stock)
         def get_env_vars_to_copy(*args: Any, **kwargs: Any) -> Any:
             names = stock(*args, **kwargs)
-            return names | set(_variables(module)) if isinstance(names, set) else names
+            return names | set(_variables()) if isinstance(names, set) else names
 
         return get_env_vars_to_copy
 
@@ -36,20 +37,20 @@ def at_copied_variables(module: ModuleType, swaps: Swaps, router: Router) -> Non
 
 
 def at_runtime_env(module: ModuleType, swaps: Swaps, router: Router) -> None:
-    """Newer executors can hand variables to an actor before it imports anything."""
+    """The V2 executor can hand variables to an actor before it imports anything."""
 
     def factory(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
-        def update_runtime_env_for_worker_import(*args: Any, **kwargs: Any) -> Any:
+        def build_runtime_env(*args: Any, **kwargs: Any) -> Any:
             runtime_env = stock(*args, **kwargs)
             if isinstance(runtime_env, dict):
-                for name, value in _variables(module).items():
+                for name, value in _variables().items():
                     runtime_env.setdefault("env_vars", {}).setdefault(name, value)
             return runtime_env
 
-        return update_runtime_env_for_worker_import
+        return build_runtime_env
 
-    swaps.attribute(module, "update_runtime_env_for_worker_import", factory, by_name=True)
+    swaps.attribute(module, "RayExecutorV2._build_runtime_env", factory)
 
 
 def at_arriving_variables(module: ModuleType, swaps: Swaps, router: Router) -> None:

@@ -7,7 +7,8 @@ from unittest import mock
 
 import ray
 from vllm.ray.ray_env import get_env_vars_to_copy
-from vllm.v1.executor.ray_env_utils import update_runtime_env_for_worker_import
+
+from tests.everywhere.ray_executor import actors_runtime_env
 
 
 @ray.remote(num_cpus=0)
@@ -52,7 +53,7 @@ try:
     seen = {}
     # The cluster has started, so from here on its processes inherit nothing from the driver.
     os.environ["ROCM_BOOST_DISABLE"] = "vision-attention"
-    early = Worker.options(runtime_env=update_runtime_env_for_worker_import({})).remote()
+    early = Worker.options(runtime_env=actors_runtime_env()).remote()
     seen["killed before its imports"] = ray.get(early.work.remote())
     late = Worker.remote()
     seen["inherited"] = ray.get(late.work.remote())

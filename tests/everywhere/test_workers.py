@@ -70,7 +70,8 @@ def test_vllm_passes_our_variables_on_even_with_everything_disabled(version, tmp
         if os.path.exists(f"{vllm.__path__[0]}/v1/executor/ray_env_utils.py"):
             from vllm.v1.executor import ray_env_utils as utils
             lists.append(ours(utils.get_driver_env_vars(set())))
-            lists.append(ours(utils.update_runtime_env_for_worker_import({})["env_vars"]))
+            from tests.everywhere.ray_executor import actors_runtime_env
+            lists.append(ours(actors_runtime_env()["env_vars"]))
 
         import vllm.v1.attention.ops.triton_prefill_attention as host
         stock = host._fwd_kernel
@@ -82,6 +83,19 @@ def test_vllm_passes_our_variables_on_even_with_everything_disabled(version, tmp
     count = 1 if version == rig.RELEASES["vllm"][0] else 3
     assert lists == [["ROCM_BOOST_ARCH", "ROCM_BOOST_DISABLE"]] * count
     assert patched_late
+
+
+def test_only_the_executor_adds_our_variables_and_the_users_runtime_env_wins(monkeypatch):
+    from vllm.v1.executor import ray_env_utils
+
+    from tests.everywhere.ray_executor import actors_runtime_env
+
+    monkeypatch.setenv("ROCM_BOOST_DISABLE", "gemm")
+    monkeypatch.setenv("ROCM_BOOST_LOG", "info")
+    with boosted(arch="gfx1151"):
+        assert ray_env_utils.update_runtime_env_for_worker_import({}) == {}
+        sent = actors_runtime_env(ROCM_BOOST_LOG="debug")["env_vars"]
+    assert (sent["ROCM_BOOST_DISABLE"], sent["ROCM_BOOST_LOG"]) == ("gemm", "debug")
 
 
 def test_a_variable_that_the_program_sets_counts_from_the_hosts_next_import(toys):
