@@ -85,17 +85,18 @@ def test_vllm_passes_our_variables_on_even_with_everything_disabled(version, tmp
     assert patched_late
 
 
-def test_only_the_executor_adds_our_variables_and_the_users_runtime_env_wins(monkeypatch):
-    from vllm.v1.executor import ray_env_utils
+def test_only_the_executor_adds_our_variables_and_the_users_runtime_env_wins():
+    program = """
+        import json
+        from vllm.v1.executor.ray_env_utils import update_runtime_env_for_worker_import
+        from tests.everywhere.ray_executor import actors_runtime_env
 
-    from tests.everywhere.ray_executor import actors_runtime_env
-
-    monkeypatch.setenv("ROCM_BOOST_DISABLE", "gemm")
-    monkeypatch.setenv("ROCM_BOOST_LOG", "info")
-    with boosted(arch="gfx1151"):
-        assert ray_env_utils.update_runtime_env_for_worker_import({}) == {}
-        sent = actors_runtime_env(ROCM_BOOST_LOG="debug")["env_vars"]
-    assert (sent["ROCM_BOOST_DISABLE"], sent["ROCM_BOOST_LOG"]) == ("gemm", "debug")
+        sent = actors_runtime_env(ROCM_BOOST_DISABLE="miopen")["env_vars"]
+        print(json.dumps([update_runtime_env_for_worker_import({}), sent]))
+    """
+    from_helper, sent = rig.run(program, env=VARIABLES).json
+    assert from_helper == {}  # vLLM's own tests hold it to that.
+    assert (sent["ROCM_BOOST_ARCH"], sent["ROCM_BOOST_DISABLE"]) == ("gfx1151", "miopen")
 
 
 def test_a_variable_that_the_program_sets_counts_from_the_hosts_next_import(toys):
