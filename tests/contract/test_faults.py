@@ -134,7 +134,6 @@ STEPS = {
 
 def replaced_by_patches(objects):
     plumbing = ("memory_profiling", "update_environment_variables", "get_env_vars_to_copy")
-    plumbing += ("_build_runtime_env",)
     return [place for place in subjects.replaced(objects) if not place.endswith(plumbing)]
 
 
