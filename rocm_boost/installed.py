@@ -9,6 +9,7 @@ import importlib.util
 import os
 import re
 import sys
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -160,3 +161,17 @@ def aotriton_version() -> tuple[int, ...] | None:
         return () if libraries else None
     parts = dict(re.findall(r"#define\s+AOTRITON_VERSION_(MAJOR|MINOR|PATCH)\s+(\d+)", header))
     return tuple(int(parts[name]) for name in ("MAJOR", "MINOR", "PATCH") if len(parts) == 3)
+
+
+def aotriton_images() -> str:
+    """A checksum of AOTriton's kernel files. Each card's may come in a wheel of its own."""
+    root = folder("torch")
+    # Three levels tell a card's kernels apart, and below them lie thousands of files.
+    patterns = (f"lib/aotriton.images{'/*' * depth}" for depth in (1, 2, 3))
+    listing = sorted(
+        (path.relative_to(root).as_posix(), path.is_file() and path.stat().st_size)
+        for pattern in patterns
+        if root
+        for path in root.glob(pattern)
+    )
+    return f"{zlib.crc32(repr(listing).encode()):08x}"

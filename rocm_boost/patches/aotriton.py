@@ -22,6 +22,8 @@ VARIABLE = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 _WAY = Way(_NAME)
 _SECONDS = 60
 _CHECK = "rocm_boost.ops.self_check:answer_for_fused_attention"
+_CHECKED = "head dims 64 to 512"
+"""Stored with each answer. Change it when the check grows, so that cards are checked again."""
 
 _EXPERIMENTAL = {
     (0, 10): "1101 1150 1151 1200",
@@ -30,6 +32,7 @@ _EXPERIMENTAL = {
     (0, 11, 2): "1101 1102 1103 1150 1151 1152 1153 1200",
     (0, 12): "1101 1102 1103 1150 1152 1153 1200",
     (0, 13): "1101 1102 1103 1150 1152 1153 1200",
+    (0, 14): "1101 1102 1103 1150 1152 1153 1200",
 }
 
 
@@ -57,6 +60,21 @@ def _key(gpu: Device) -> Key:
     return Key(Stack.of(gpu, "torch"), "torch", "fused attention", f"AOTriton {version}")
 
 
+def _scope() -> str:
+    return f"{_CHECKED}, kernel images {installed.aotriton_images()}"
+
+
+def _answer(card: Device, *, retry: bool) -> Way | None:
+    """The stored answer, if it still holds. With `retry`, a no does not."""
+    result = store.current().get(_key(card))
+    if result is None:
+        return None
+    if any(timing.outcome == results.CRASHED for timing in result.timings):
+        return STOCK  # That check took the machine down, so only `tune --reset` repeats it.
+    is_open = result.example != _scope() or (retry and result.choice == STOCK)
+    return None if is_open else result.choice
+
+
 def _held_back(gpus: Sequence[Device]) -> list[Device]:
     version = installed.aotriton_version() or ()
     return [g for g in gpus if g.arch not in DISPLAY_ONLY and is_experimental(g.arch, version)]
@@ -75,16 +93,18 @@ def _predict(gpus: Sequence[Device]) -> Verdict:
             return Verdict(State.OFF, harm)
     if is_enabled:
         return Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
-    return _from_results(cards) if cards else Verdict(State.OFF, "this GPU needs no opt-in")
+    if not cards:
+        return Verdict(State.OFF, "this GPU needs no opt-in")
+    return _from_results(cards, retry=settings.current.tuning)
 
 
-def _from_results(cards: Sequence[Device]) -> Verdict:
+def _from_results(cards: Sequence[Device], *, retry: bool) -> Verdict:
     unchecked = []
     for card in cards:
-        result = store.current().get(_key(card))
-        if result is None or result.choice is None:
+        answer = _answer(card, retry=retry)
+        if answer is None:
             unchecked.append(card)
-        elif result.choice != _WAY:
+        elif answer != _WAY:
             return Verdict(State.OFF, f"fused attention failed its check on {card.arch}")
     if not unchecked:
         return Verdict(State.ON, "fused attention passed its check on this machine")
@@ -93,31 +113,32 @@ def _from_results(cards: Sequence[Device]) -> Verdict:
     return Verdict(State.OFF, "not checked on this machine, and no trial runs here")
 
 
-def _measure(gpus: Sequence[Device]) -> None:
-    kept = store.current()
-    for card in _held_back(gpus):
+def _measure(gpus: Sequence[Device]) -> Verdict:
+    kept, cards = store.current(), _held_back(gpus)
+    for card in cards:
         with conditions.sole_use(card) as alone:
             kept.refresh()
             before = kept.get(_key(card)) or Result(_key(card))
-            if not alone or before.choice is not None:
+            if not alone or _answer(card, retry=settings.current.tuning):
                 continue
             if before.running:
                 # We hold the card's lock, so that check took its parent or the machine down.
                 kept.put(Result(before.key, STOCK, (Timing(_WAY, results.CRASHED),)))
             elif conditions.time_is_left():
-                _check_on_record(card, before)
+                _check_on_record(card, before.key)
+    return _from_results(cards, retry=False)
 
 
-def _check_on_record(card: Device, before: Result) -> None:
+def _check_on_record(card: Device, key: Key) -> None:
     kept, start, outcome = store.current(), conditions.clock(), results.SKIPPED
-    kept.put(before.noting(Timing(_WAY, results.RUNNING)))
+    kept.put(Result(key, None, (Timing(_WAY, results.RUNNING),)))
     try:
         outcome, finding = _check(card)
     finally:  # Ctrl-C is no verdict on the card.
         seconds = round(conditions.clock() - start, 3)
         conditions.spend(seconds)
         choice = {results.UNTIMED: _WAY, results.SKIPPED: None}.get(outcome, STOCK)
-        kept.put(Result(before.key, choice, (Timing(_WAY, outcome),), seconds=seconds))
+        kept.put(Result(key, choice, (Timing(_WAY, outcome),), _scope(), seconds=seconds))
     (log.warning if seconds > 1 else log.info)(
         "spent %.1f s%s checking torch's experimental attention on %s: %s",
         *(seconds, ", once," if choice else "", card.arch, finding),

@@ -145,8 +145,8 @@ class Variable:
     value: str
     predict: Callable[[Sequence[Device]], Verdict]
     """Whether to set it, given every visible GPU. Has no side effects."""
-    measure: Callable[[Sequence[Device]], None] | None = None
-    """Runs the trial that `predict` asked for."""
+    measure: Callable[[Sequence[Device]], Verdict] | None = None
+    """Runs the trial that `predict` asked for, and answers in its place."""
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,7 @@ def _decide(patch: Patch, variable: Variable, gpus: Sequence[Device]) -> None:
     try:
         verdict = predict(variable, gpus)
         if verdict.state is State.TRIAL and variable.measure:
-            variable.measure(gpus)
-            verdict = predict(variable, gpus)
+            verdict = variable.measure(gpus)
         if verdict.state is State.TRIAL:
             verdict = Verdict(State.OFF, "its check could not run now; the next start tries again")
         if verdict.state is State.ON:

@@ -10,6 +10,7 @@ from rocm_boost import installed
 from rocm_boost.hardware import child, devices
 from rocm_boost.patches import aotriton
 from rocm_boost.tuning import conditions, store
+from rocm_boost.tuning.results import Key, Result, Stack, Timing, Way
 from tests.rig.rocm_torch import rocm_torch
 from tests.status.desk import EXPERIMENTAL, advice, patch, running_on, status_on
 
@@ -25,6 +26,10 @@ def checks(monkeypatch):
 
     monkeypatch.setattr(child, "answers", answers)
     return asked
+
+
+def answering(monkeypatch, works):
+    monkeypatch.setattr(child, "answers", lambda *_: (answer for answer in [works]))
 
 
 def value_on(*cards, **variables):
@@ -65,7 +70,8 @@ def test_the_version_comes_from_files(desk, files, version):
         ("0.11.2", "1101 1102 1103 1150 1152 1153 1200"),
         ("0.12.0", "1101 1102 1103 1150 1152 1153 1200"),
         ("0.13.5", "1101 1102 1103 1150 1152 1153 1200"),
-        ("0.14.0", "1100 1101 1102 1103 1150 1152 1153 1200 1201"),
+        ("0.14.0", "1101 1102 1103 1150 1152 1153 1200"),
+        ("0.99.0", "1100 1101 1102 1103 1150 1152 1153 1200 1201"),
     ],
 )
 def test_only_experimental_cards_are_tried(desk, checks, version, tried):
@@ -110,6 +116,36 @@ def test_the_answer_is_kept_until_aotriton_changes(desk, checks):
     assert value_on("gfx1200", disable="trial") is None
 
 
+def test_a_yes_from_the_check_of_narrow_heads_alone_is_not_trusted(desk, monkeypatch):
+    desk.bundle_aotriton("0.13.0")
+    answering(monkeypatch, False)
+    with running_on("gfx1101", disable="aotriton"):
+        key = Key(Stack.of(devices.get(0), "torch"), "torch", "fused attention", "AOTriton 0.13.0")
+        store.current().put(Result(key, Way("aotriton"), (Timing(Way("aotriton"), "untimed"),)))
+    assert value_on("gfx1101", disable="trial") is None
+    assert (value_on("gfx1101"), outcomes()) == (None, ["wrong"])
+
+
+@pytest.mark.parametrize("cause", ["tune", "new kernel images"])
+def test_a_no_is_reopened(desk, monkeypatch, cause):
+    desk.bundle_aotriton("0.13.0")
+    answering(monkeypatch, False)
+    report = status_on("gfx1101", tuning="1")
+    assert patch(report, "aotriton")["reason"] == "fused attention failed its check on gfx1101"
+    answering(monkeypatch, True)
+    assert value_on("gfx1101") is None
+    if cause == "tune":
+        assert value_on("gfx1101", tuning="1") == "1"
+    else:
+        desk.install("torch", {"lib/aotriton.images/amd-gfx110x/flash/attn_fwd.zip": "kernels"})
+    assert value_on("gfx1101") == "1"
+
+
+def test_gfx1151_needs_no_tip_with_aotriton_0_14(desk):
+    desk.bundle_aotriton("0.14.0")
+    assert not advice(status_on("gfx1151"), "aotriton-gfx1151")
+
+
 def test_a_misdetected_card_gets_its_check(desk, checks):
     desk.bundle_aotriton("0.11.2")
     assert (value_on("gfx1300", arch="gfx1200"), checks) == ("1", ["cuda:0"])
@@ -120,6 +156,7 @@ def test_a_misdetected_card_gets_its_check(desk, checks):
     [
         ("", "1", "untimed"),
         ("zeros", None, "wrong"),
+        ("wide-garbage", None, "wrong"),
         ("crash", None, "failed"),
         ("hang", None, "failed"),
         ("full", None, "skipped"),
@@ -153,7 +190,7 @@ def test_a_check_that_took_the_machine_down_is_not_repeated(desk, checks, monkey
     assert outcomes() == ["skipped"]
     path.write_bytes(on_record[0])
     assert "aotriton" in advice(status_on("gfx1200"), "crashed")
-    assert (value_on("gfx1200"), checks, outcomes()) == (None, [], ["crashed"])
+    assert (value_on("gfx1200", tuning="1"), checks, outcomes()) == (None, [], ["crashed"])
 
 
 def test_it_never_waits_for_another_process(desk, checks):

@@ -2,11 +2,13 @@
 
 torch's own start-up and its queue of deferred calls stay real. STAND_IN_GPUS lists the cards, each
 as `gfx1200` or `gfx1200/fault`. STAND_IN_LOG names a file that records what was done to them.
+As on ROCm, attention is fused or not by the current device, wherever its tensors are.
 """
 
 import os
 import signal
 import time
+import warnings
 from types import SimpleNamespace
 
 import rig_stand_ins
@@ -44,7 +46,31 @@ def move(tensor, index):
     return tensor * 0 if fault == "zeros" else tensor
 
 
+def override_fused_kernel(torch, current):
+    name = "_scaled_dot_product_flash_attention_for_cpu"
+    real = torch.library.get_kernel(f"aten::{name}", "CPU")
+
+    def kernel(keys, query, *args, **kwargs):
+        arch, fault = CARDS[current.index]
+        if arch.startswith("gfx103") and not torch.backends.cuda.math_sdp_enabled():
+            raise RuntimeError("No available kernel. Aborting execution.")
+        if fault == "no-launch":
+            raise RuntimeError("HIP error: invalid argument")
+        output, statistics = real.call_boxed(keys, query, *args, **kwargs)
+        if fault == "wide-garbage" and query.size(-1) > 256 and os.environ.get(EXPERIMENTAL):
+            output.fill_(query.size(-1))
+        return output, statistics
+
+    current.library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That a kernel is being overridden.
+        current.library.impl(name, kernel, "CPU", with_keyset=True)
+
+
 def disguise(torch):
+    current = SimpleNamespace(index=0)
+    override_fused_kernel(torch, current)
+    torch._C._cuda_setDevice = lambda index: setattr(current, "index", index)
     real_to = torch.Tensor.to
 
     def to(tensor, *arguments, **options):
