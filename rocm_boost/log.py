@@ -66,6 +66,17 @@ def forget() -> None:
 
 
 def summary(error: BaseException) -> str:
-    """An error in one line. A compiler's message can run to pages, with the cause last."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[-1].strip()[:200]}" if lines else type(error).__name__
+    """An error in one line, with the error that it was first raised from."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    outer, root = _line(error), _line(chain[-1])
+    return outer if root.split(": ", 1)[-1] in outer else f"{outer}, from {root}"
+
+
+def _line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # A compiler's message ends with the cause. A GPU driver's starts with it, and then advises.
+    line = lines[0 if lines[0].startswith(("HIP error", "CUDA error")) else -1].strip()
+    name = type(error).__name__
+    return f"{name}: {line[:200]}" if line.strip("^") else name
