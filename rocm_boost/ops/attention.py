@@ -196,6 +196,7 @@ def _run(
         spans = a.contiguous(), b.contiguous(), c.contiguous(), d.contiguous()
 
     query, key, value, result = map(_with_dense_rows, (query, key, value, out))
+    scale = float(scale)  # SDPA also takes a tensor or a NumPy number, and Triton does not.
     launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, target)
     if launch.programs:
         launch.run(device_index)

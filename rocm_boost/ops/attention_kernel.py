@@ -6,7 +6,8 @@ columns. Triton resolves every test of a constant or of None while it compiles.
 """
 
 # Triton reads annotations as instructions to its compiler, so most arguments must have none.
-# ruff: noqa: ANN001, ANN201, ANN202
+# Triton 3.5 cannot take `min` or `max` of constants, hence the conditional expressions.
+# ruff: noqa: ANN001, ANN201, ANN202, FURB110, FURB136
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 from typing import NamedTuple
@@ -70,7 +71,7 @@ def _load_values(source, count, FIRST: tl.constexpr, WIDTH: tl.constexpr, S: tl.
     else:
         base, stride = source
         # Narrow strips spread a warp over more rows, and so its stores over more memory banks.
-        STRIP: tl.constexpr = min(WIDTH, 32)
+        STRIP: tl.constexpr = WIDTH if WIDTH < 32 else 32
         columns = FIRST + tl.arange(0, WIDTH // STRIP)[:, None, None] * STRIP
         columns += tl.arange(0, STRIP)[None, None, :]
         rows = 2 * tl.arange(0, S.block_n // 2)[None, :, None]
@@ -98,7 +99,7 @@ def _start(queries, count, keys, values, S: tl.constexpr):
     q_tail = _pin(_load(queries, count, S.block_m, S.main, S.tail, S)) if S.tail else q
     ROWS: tl.constexpr = S.block_m  # Triton 3.6 takes no attribute inside a list.
     MAIN: tl.constexpr = S.main
-    TAIL: tl.constexpr = max(S.tail, 1)
+    TAIL: tl.constexpr = S.tail if S.tail else 1
     mass = tl.zeros([ROWS], tl.float32)
     sums = (mass, tl.zeros([ROWS, MAIN], tl.float32), tl.zeros([ROWS, TAIL], tl.float32))
     return (q, q_tail, keys, values), tl.full([ROWS], float("-inf"), tl.float32), sums
