@@ -9,9 +9,10 @@ _MEMBERS = {
     "gfx900 gfx902 gfx904 gfx906 gfx909 gfx90c",
     "CDNA": "gfx908 gfx90a gfx940 gfx941 gfx942 gfx950",
     "RDNA 1": "gfx1010 gfx1011 gfx1012 gfx1013",
-    "RDNA 2": "gfx1030 gfx1031 gfx1032 gfx1033 gfx1034 gfx1035 gfx1036",
+    "RDNA 2": "gfx1030 gfx1031 gfx1032 gfx1033 gfx1034 gfx1035 gfx1036 gfx1037",
     "RDNA 3": "gfx1100 gfx1101 gfx1102 gfx1103",
     "RDNA 3.5": "gfx1150 gfx1151 gfx1152 gfx1153",
+    "RDNA 4m": "gfx1170 gfx1171",
     "RDNA 4": "gfx1200 gfx1201",
     "gfx1250": "gfx1250",  # An Instinct part, although its name starts like RDNA 4's.
 }
@@ -25,9 +26,18 @@ def members(*families: str) -> frozenset[str]:
     return frozenset(arch for family in families for arch in _MEMBERS[family].split())
 
 
-RDNA3_PLUS = members("RDNA 3", "RDNA 3.5", "RDNA 4")
-DISPLAY_ONLY = frozenset({"gfx1036"})
-"""The small GPU inside a desktop Ryzen, which nobody means to compute on."""
+class _EveryCard(frozenset[str]):
+    def __contains__(self, arch: object) -> bool:
+        return arch is not None
+
+
+EVERY_CARD: frozenset[str] = _EveryCard(FAMILIES)
+"""A gate that also lets in the cards that the table lacks."""
+RDNA3_PLUS = members("RDNA 3", "RDNA 3.5", "RDNA 4m", "RDNA 4")
+DISPLAY_ONLY = frozenset(
+    f"gfx{name}" for name in (700, 801, 810, 902, 909, "90c", 1013, 1033, 1035, 1036, 1037)
+)
+"""The GPUs inside processors before RDNA 3. Beside a Radeon, nobody means to compute on one."""
 
 
 def parse(name: object) -> str | None:
@@ -53,6 +63,8 @@ def shared_memory(arch: str | None) -> int:
 
 def describe(archs: frozenset[str]) -> str:
     """A short name for a set of architectures: whole families by name, the rest one by one."""
+    if archs == EVERY_CARD:
+        return "every AMD card"
     names: list[str] = []
     if archs >= RDNA3_PLUS:
         names, archs = ["RDNA 3+"], archs - RDNA3_PLUS

@@ -71,6 +71,7 @@ _ANY_GPU: _Rows = {128: [(64, 32, 4, 1), (32, 16, 2, 1)], 256: [(32, 16, 4, 1)]}
 _ATTENTION = {
     "RDNA 3": _RDNA_3,
     "RDNA 3.5": _RDNA_3,
+    "RDNA 4m": _RDNA_4,
     "RDNA 4": _RDNA_4,
     "CDNA": _INSTINCT,
     "gfx1250": _INSTINCT,
@@ -82,6 +83,7 @@ _SMALL_GEMM = (64, 64, 32, 8, 4, 2)  # Ends every row, for products too small to
 _GEMM = {
     "RDNA 3": _RDNA_GEMM,
     "RDNA 3.5": _RDNA_GEMM,
+    "RDNA 4m": _RDNA_GEMM,
     "RDNA 4": _RDNA_GEMM,
     "CDNA": [(256, 128, 64, 4, 8, 2), (256, 256, 32, 4, 8, 2), (128, 128, 64, 8, 4, 2)],
     "gfx1250": [(256, 256, 64, 4, 8, 2), (256, 128, 64, 4, 8, 2), (128, 128, 64, 8, 4, 2)],
