@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_Block = tuple[slice, ...]
 
 
 def unfused_attention(
@@ -20,46 +26,91 @@ def unfused_attention(
     grouped: bool = False,
     *,
     rows: int | None = 512,
+    scores: int | None = None,
+    recompute: bool = False,
 ) -> Tensor:
     """SDPA's result from SDPA's arguments, in fp32 and `rows` queries at a time.
 
-    Without gradients, memory is linear in the token count. `rows=None` takes all queries at once,
+    Without gradients, memory is linear in the token count; with `recompute`, also with them. A
+    piece holds at most `scores` scores, or else one query's. `rows=None` takes all queries at once,
     which a tracer needs: a loop would tie its graph to one length.
     """
     _check(query, key, value, mask, dropout_p, grouped)
+    factor = 1 / math.sqrt(query.size(-1)) if scale is None else scale
+    wide = torch.promote_types(query.dtype, torch.float32)
     with _without_autocast(query.device.type):
-        wide = torch.promote_types(query.dtype, torch.float32)
-        # Contiguous, or each product would copy them again.
-        key, value = (
-            t.to(wide, memory_format=torch.contiguous_format).contiguous() for t in (key, value)
-        )
-        if grouped:
-            key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
-            value = value.repeat_interleave(query.size(-3) // value.size(-3), -3)
-        factor = 1 / math.sqrt(query.size(-1)) if scale is None else scale
         if rows is None:
+            key, value = (_widened(tensor, query, wide, grouped) for tensor in (key, value))
             whole = _attend(query.to(wide) * factor, key, value, mask, dropout_p, causal, 0)
             return whole.to(query.dtype)
 
+        attend = (
+            functools.partial(checkpoint, _attend, use_reentrant=False) if recompute else _attend
+        )
         output = None
-        for start in range(0, max(query.size(-2), 1), rows):
-            part = slice(start, start + rows)
-            shared = mask is None or mask.ndim < 2 or mask.size(-2) == 1
-            piece = _attend(
-                query[..., part, :].to(wide) * factor,
-                key,
-                value,
-                mask if shared or mask is None else mask[..., part, :],
-                dropout_p,
-                causal,
-                start,
-            )
-            if output is None:
-                shape = (*piece.shape[:-2], query.size(-2), piece.size(-1))
-                output = torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
-            output[..., part, :] = piece
+        for heads, kv_heads in _head_blocks(query, key, value, grouped, rows, scores):
+            queries, masks = query[heads], _mask_for(heads, mask, query)
+            keys, values = (_widened(t[kv_heads], queries, wide, grouped) for t in (key, value))
+            per_row = max(math.prod(queries.shape[:-2]) * keys.size(-2), 1)
+            step = rows if scores is None else min(rows, max(scores // per_row, 1))
+            for start in range(0, max(query.size(-2), 1), step):
+                part = slice(start, start + step)
+                shared = masks is None or masks.ndim < 2 or masks.size(-2) == 1
+                piece = attend(
+                    queries[..., part, :].to(wide) * factor,
+                    keys,
+                    values,
+                    masks if shared or masks is None else masks[..., part, :],
+                    dropout_p,
+                    causal,
+                    start,
+                )
+                if output is None:
+                    leading = (query if heads else piece).shape[:-2]
+                    shape = (*leading, query.size(-2), piece.size(-1))
+                    output = (
+                        torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
+                    )
+                output[heads][..., part, :] = piece
         assert output is not None
         return output
+
+
+def _widened(tensor: Tensor, query: Tensor, dtype: torch.dtype, grouped: bool) -> Tensor:
+    # Contiguous, or each product would copy it again.
+    tensor = tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
+    return tensor.repeat_interleave(query.size(-3) // tensor.size(-3), -3) if grouped else tensor
+
+
+def _head_blocks(
+    query: Tensor, key: Tensor, value: Tensor, grouped: bool, rows: int, scores: int | None
+) -> Iterator[tuple[_Block, _Block]]:
+    """Blocks of the batch and of the query's heads, each with the same block of the key's.
+
+    Fewer heads at a time also means that fewer keys and values are held in fp32.
+    """
+    per_head = min(rows, query.size(-2)) * key.size(-2)
+    is_regular = (
+        query.ndim == key.ndim == value.ndim == 4
+        and key.shape[:3] == value.shape[:3]
+        and query.size(0) == key.size(0)
+        and (grouped or query.size(1) == key.size(1))
+    )
+    if scores is None or not is_regular or query.size(0) * query.size(1) * per_head <= scores:
+        yield (), ()
+        return
+    batch, heads, kv_heads = query.size(0), query.size(1), key.size(1)
+    group = heads // kv_heads
+    entries, step = max(scores // (heads * per_head), 1), max(scores // (group * per_head), 1)
+    for entry, head in itertools.product(range(0, batch, entries), range(0, kv_heads, step)):
+        part = slice(entry, entry + entries)
+        yield (part, slice(head * group, (head + step) * group)), (part, slice(head, head + step))
+
+
+def _mask_for(block: _Block, mask: Tensor | None, query: Tensor) -> Tensor | None:
+    if mask is None or not block:
+        return mask
+    return mask[(None,) * (4 - mask.ndim)].expand(*query.shape[:2], -1, -1)[block]
 
 
 def _attend(
