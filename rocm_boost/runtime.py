@@ -27,7 +27,8 @@ _overridden: bool = globals().get("_overridden", False)
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    return settings.parse(environ, SCHEMA)
+    # Forced on, a rescue slows every call.
+    return settings.parse(environ, SCHEMA, [patch.name for patch in PATCHES if patch.rescue])
 
 
 def is_running() -> bool:

@@ -22,7 +22,7 @@ _VARIABLES = tuple(PREFIX + name for name in ("DISABLE", "ENABLE", "SET", "ARCH"
 _UNBOUNDED = 2**31
 _YES = frozenset({"1", "true", "yes", "y", "on"})
 _NO = frozenset({"0", "false", "no", "n", "off"})
-_EVERYTHING, _NOTHING = _YES | {"all"}, _NO | {"none"}
+_SEPARATOR = "[,; ]"
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Parameter:
         try:
             value = float(text) if self.fractional else int(text)
         except ValueError:
-            raise ValueError(f"must be {self.allowed}") from None
+            hint = ", with no comma or space" if re.search(_SEPARATOR, text) else ""
+            raise ValueError(f"must be {self.allowed}{hint}") from None
         if self.accepts(value):
             return value
         nearest = max(self.low, min(self.high, value))
@@ -108,8 +109,11 @@ def ours(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in list(environ) if name.startswith(PREFIX)}
 
 
-def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
-    """Read the variables. Never raises: what cannot be used is named in `problems`."""
+def parse(environ: Mapping[str, str], schema: Schema, by_name_only: Iterable[str] = ()) -> Settings:
+    """Read the variables. Never raises: what cannot be used is named in `problems`.
+
+    `ROCM_BOOST_ENABLE=all` leaves out the patches in `by_name_only`.
+    """
     problems = [
         f"{name} is not a rocm-boost variable{suggest(name, _VARIABLES)}"
         for name, text in ours(environ).items()
@@ -117,11 +121,15 @@ def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
     ]
 
     def read(name: str) -> str:
-        return environ.get(PREFIX + name, "").strip().strip("\"'").strip()
+        text = environ.get(PREFIX + name, "")
+        if name != "HOME":  # Docker's and systemd's files keep a trailing comment in the value.
+            text = text.partition("#")[0]
+        return text.strip().strip("\"'").strip()
 
     values, bad_tiles = _assignments(read("SET"), {**schema, TRIAL: TRIAL_PARAMETERS}, problems)
     disabled = _names("DISABLE", read("DISABLE"), [*schema, TRIAL], problems)
     enabled = _names("ENABLE", read("ENABLE"), [*schema], problems) - disabled
+    enabled -= set(by_name_only) - set(map(normalize, _items(read("ENABLE"))))
     arch = architectures.parse(read("ARCH")) or read("ARCH")
     return Settings(
         disabled=disabled,
@@ -153,10 +161,10 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return f" (nearest: {nearest[0]})" if nearest else ""
 
 
-def _items(text: str) -> list[str]:
+def _items(text: str, separator: str = _SEPARATOR) -> list[str]:
     text = " ".join(re.sub("[\"']", "", text).lower().split())
     text = text.replace(" =", "=").replace("= ", "=")
-    return [item for item in re.split("[,; ]", text) if item]
+    return [item for part in re.split(separator, text) if (item := part.strip(",; "))]
 
 
 def _one_of(variable: str, word: str, valid: Iterable[str], problems: list[str]) -> str | None:
@@ -167,19 +175,26 @@ def _one_of(variable: str, word: str, valid: Iterable[str], problems: list[str])
 
 
 def _names(variable: str, text: str, valid: list[str], problems: list[str]) -> frozenset[str]:
+    items = _items(text)
+    if len(items) == 1 and items[0] in _YES | _NO:
+        if variable == "DISABLE":
+            return frozenset(valid if items[0] in _YES else ())
+        # These read as "turn the package on" or "off", and must not force untimed patches.
+        hint = "is on without it" if items[0] in _YES else f"stays on: use {PREFIX}DISABLE=all"
+        problems.append(
+            f"{PREFIX}{variable}: ignoring {items[0]!r}: it takes patch names, "
+            f"and rocm-boost {hint}"
+        )
+        return frozenset()
     names: set[str] = set()
-    for item in _items(text):
-        # `ENABLE=1` reads as "turn the package on", and must not force untimed patches.
-        if item in _EVERYTHING and (variable == "DISABLE" or item == "all"):
+    for item in items:
+        if item == "all":
             names.update(valid)
         elif normalize(item) in valid:
             names.add(normalize(item))
-        elif item in _EVERYTHING:
-            problems.append(
-                f"{PREFIX}{variable}: ignoring {item!r}: it takes patch names, "
-                "and rocm-boost is on without it"
-            )
-        elif item not in _NOTHING:
+        elif item in _YES | _NO:
+            problems.append(f"{PREFIX}{variable}: ignoring {item!r} in a list of patch names")
+        elif item != "none":
             _one_of(variable, item, [*valid, "all"], problems)
     return frozenset(names)
 
@@ -194,7 +209,8 @@ def _assignments(
     }
     values: dict[str, dict[str, Value]] = {}
     bad_tiles: set[str] = set()
-    for item in _items(text):
+    # A value runs up to the next name, so that `rows=1,024` is refused whole and not read as 1.
+    for item in _items(text, rf"{_SEPARATOR}(?=[^,; ]*=|[a-z][\w-]*\.)"):
         key, _, value = item.partition("=")
         if normalize(key) not in known:
             spelled = [f"{patch}.{parameter.name}" for patch, parameter in known.values()]

@@ -18,7 +18,7 @@ _BLANK: Row = ((), "")
 _MAX_WIDTH = 100
 _MAX_TEXT = 600  # A variable can hold anything.
 _MAX_RESULTS = 3
-_NAME_WIDTH, _STATE_WIDTH = 18, 12
+_NAME_WIDTH, _STATE_WIDTH = 19, 12
 _STYLES = {"on": "green", "upstream": "green", "trial": "cyan", "failed": "bold red"}
 _HOOK = {
     "startup": "ran at start-up",
@@ -28,7 +28,11 @@ _HOOK = {
     "missing": "DID NOT RUN",
 }
 _LIBRARIES = {"triton": "Triton", "aotriton": "AOTriton", "aiter": "aiter", "wrapt": "wrapt"}
-_ATTENTION = {"passed": "attention check passed", "wrong": "WRONG ATTENTION"}
+_ATTENTION = {
+    "passed": "attention check passed",
+    "wrong": "WRONG ATTENTION",
+    "failed": "FUSED ATTENTION FAILS",
+}
 
 
 def show(report: Report) -> None:

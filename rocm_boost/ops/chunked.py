@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 
 def chunked_attention(
+    sdpa: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -26,5 +27,5 @@ def chunked_attention(
     if grouped:
         options["enable_gqa"] = True
     for part, target in zip(torch.split(query, rows, 2), torch.split(output, rows, 2), strict=True):
-        target.copy_(functional.scaled_dot_product_attention(part, key, value, **options))
+        target.copy_(sdpa(part, key, value, **options))
     return output

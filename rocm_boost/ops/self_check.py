@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rocm_boost import log
 from rocm_boost.hardware import devices
 from rocm_boost.ops.compare import agrees
 from rocm_boost.ops.unfused import unfused_attention
@@ -35,6 +36,17 @@ def is_right(
     output = (output * 1).cpu()
     query, key, value = inputs.double()
     return agrees(output, unfused_attention(query, key, value, mask, causal=causal).to(dtype))
+
+
+def of_plain_attention(device: str) -> bool | str:
+    """Whether it is right, or the error if only the fused kernel fails. A bad card raises."""
+    try:
+        return is_right(device, torch.float16, 64)
+    except RuntimeError as error:
+        with sdpa_kernel(SDPBackend.MATH):
+            if devices.is_out_of_memory(error) or not is_right(device, torch.float16, 64):
+                raise
+        return log.summary(error)
 
 
 def answer_for_fused_attention(device: str) -> Iterator[bool | None]:

@@ -2,6 +2,7 @@
 
 from rocm_boost.patches import (
     aotriton,
+    attention_fallback,
     attention_kernel,
     chunking,
     gemm,
@@ -18,6 +19,7 @@ from rocm_boost.patches import (
 PATCHES = (
     vision_attention.PATCH,
     wide_heads.PATCH,
+    attention_fallback.PATCH,
     attention_kernel.PATCH,
     chunking.PATCH,
     kv_layout.PATCH,

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost import installed
 from rocm_boost.hardware import architectures
 from rocm_boost.hardware.devices import Device
-from rocm_boost.patching.records import Limit, Seam, Site, State, Values, Verdict
+from rocm_boost.patching.records import Limit, Site, State, Values, Verdict, no_objection
+from rocm_boost.routes import seams
 from rocm_boost.routes.facts import HALF, Attention
 from rocm_boost.settings import Parameter, flag
+from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial import Runner
 
 if TYPE_CHECKING:
     from rocm_boost.routes.attention_call import AttentionCall
+
+_Check = Callable[[Attention], str | None]
 
 ROWS = Parameter("rows", "queries taken at a time", low=1)
 WARPS = Parameter("warps", "Triton's num_warps", 1, 16, power_of_two=True, tile=True)
@@ -46,8 +49,8 @@ def not_half(dtype: str) -> str | None:
 
 def no_triton(device: Device) -> str | None:
     """Why our own kernels cannot run on this device, if they cannot."""
-    if not installed.has_triton():
-        return "Triton is not installed"
+    if cause := toolchain.problem(device.arch):
+        return cause
     return None if device.is_gpu or flag("TRITON_INTERPRET") else "Triton needs a GPU"
 
 
@@ -79,16 +82,19 @@ def upstream_if(
 
 
 def repair_sites(
-    seams: Sequence[Seam], gate: frozenset[str], guard: Callable[[Attention], str | None]
+    gate: frozenset[str], *, guard: _Check = no_objection, rule: _Check = no_objection
 ) -> tuple[Site[Attention], ...]:
-    """Sites at which the written-out form takes the fused kernel's place."""
-    return tuple(Site(seam, guard, lambda _: [{"rows": 512}], _unfused, gate) for seam in seams)
+    """The written-out form in SDPA's place. A fault is the card's, so every host has it."""
+    return tuple(
+        Site(seam, guard, lambda _: [{"rows": 512}], _unfused, gate, rule)
+        for seam in seams.NATIVE_ATTENTION
+    )
 
 
 def _unfused(facts: Attention, values: Values) -> Runner:
     rows = int(values["rows"])
 
     def run(call: AttentionCall) -> Any:
-        return call.unfused(rows)
+        return call.unfused(rows, oversized=facts.oversized)
 
     return run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost import installed, settings
+from rocm_boost import settings
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 from rocm_boost.patches._common import (
@@ -19,6 +19,7 @@ from rocm_boost.patches._common import (
 from rocm_boost.patching.records import Example, Patch, Site, State, Values, Verdict
 from rocm_boost.routes import seams
 from rocm_boost.routes.facts import Attention, Prefill
+from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial import Runner
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ def _fits(call: Attention | Prefill, values: Values) -> str | None:
 
 
 def _prepare_sdpa(facts: Attention, values: Values) -> Runner:
+    toolchain.require()
     from rocm_boost.ops.attention import attention
 
     tile = _tile(values)
@@ -78,6 +80,7 @@ def _prepare_sdpa(facts: Attention, values: Values) -> Runner:
 
 
 def _prepare_packed(facts: Prefill, values: Values) -> Runner:
+    toolchain.require()
     from rocm_boost.ops.attention import packed_attention
 
     tile = _tile(values)
@@ -115,7 +118,8 @@ def _guard_packed(call: Prefill) -> str | None:
 
 
 def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
-    return None if installed.has_triton() else Verdict(State.OFF, "Triton is not installed")
+    cause = toolchain.problem(arch)
+    return Verdict(State.OFF, cause) if cause else None
 
 
 def _encoder(title: str, head_dim: int, **shape: Any) -> Example:

@@ -39,7 +39,9 @@ def _prepare(facts: Attention, values: Values) -> Runner:
     rows = int(values["rows"])
 
     def run(call: AttentionCall) -> Any:
-        return chunked_attention(*call.inputs(), rows=rows, scale=call.scale, grouped=call.grouped)
+        return chunked_attention(
+            call.function, *call.inputs(), rows=rows, scale=call.scale, grouped=call.grouped
+        )
 
     return run
 

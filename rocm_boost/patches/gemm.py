@@ -14,6 +14,7 @@ from rocm_boost.patching.records import Example, Moot, Patch, Site, State, Value
 from rocm_boost.routes import seams
 from rocm_boost.routes.facts import Matmul
 from rocm_boost.settings import Parameter
+from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial import Runner
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def _fits(call: Matmul, values: Values) -> str | None:
 
 @functools.cache
 def _import_tgemm() -> Any:
-    """aiter's GEMM, or the error in its place: the import is too slow to repeat when it fails."""
+    """aiter's GEMM, or why there is none: the import is too slow to repeat when it fails."""
     try:
         from aiter.tuned_gemm import tgemm
     except Exception as error:
@@ -81,17 +82,18 @@ def _import_tgemm() -> Any:
             raise
         # Said here, under the topic of any failure of this patch, since a trial would not say it.
         log.warn_once(("failed", _NAME), "gemm cannot import aiter (%s)", log.summary(error))
-        return error
+        return log.summary(error)  # Not the error, whose frames hold the program's model.
     return tgemm
 
 
 def _prepare(facts: Matmul, values: Values) -> Runner:
     if values["backend"] == "aiter":
         tgemm = _import_tgemm()  # Not before the first call that it takes: it may compile.
-        if isinstance(tgemm, Exception):
-            raise tgemm
+        if isinstance(tgemm, str):
+            raise ImportError(tgemm)
         return lambda call: tgemm.mm(call.x, call.weight, call.bias)
 
+    toolchain.require()
     from rocm_boost.ops.gemm import linear
 
     tile = _tile(facts, values)
@@ -106,8 +108,8 @@ def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
     if os.environ.get(seams.SGLANG_TGEMM_VARIABLE):
         return Verdict(State.OFF, f"{seams.SGLANG_TGEMM_VARIABLE} is set, and that wins")
     no_aiter = _no_aiter()
-    if no_aiter and not installed.has_triton():
-        return Verdict(State.OFF, f"{no_aiter}, and Triton is not installed")
+    if no_aiter and (no_kernel := toolchain.problem(arch)):
+        return Verdict(State.OFF, f"{no_aiter}, and {no_kernel}")
     if arch not in _GATE or _NAME in settings.current.enabled:
         return None
     if no_aiter:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from rocm_boost.patches._common import ROWS, not_half, repair_sites
 from rocm_boost.patching.records import Example, Patch
-from rocm_boost.routes import seams
 from rocm_boost.routes.facts import Attention
 
 
@@ -21,7 +20,7 @@ _SMALL = {"tokens": 600, "heads": 2}
 PATCH = Patch(
     "vision-attention",
     "Repairs NaN from fused attention at head dim 72",
-    repair_sites(seams.NATIVE_ATTENTION, frozenset({"gfx1151"}), _guard),
+    repair_sites(frozenset({"gfx1151"}), guard=_guard),
     parameters=(ROWS,),
     examples=(
         Example("Qwen3-VL vision tower", "transformers:vision_attention", _TOWER, _SMALL),

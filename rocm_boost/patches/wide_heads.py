@@ -1,4 +1,4 @@
-"""gfx11 has no fused attention above head dim 256, and VAEs use 384 or 512.
+"""gfx11 has no fused attention above head dim 256, and VAEs and Gemma 4 use 384 or 512.
 
 Some builds return garbage there, and the others build the whole score matrix.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 from rocm_boost.hardware import architectures
 from rocm_boost.patches._common import ROWS, repair_sites
 from rocm_boost.patching.records import Example, Patch
-from rocm_boost.routes import seams
 from rocm_boost.routes.facts import Attention
 
 
@@ -18,8 +17,8 @@ def _guard(call: Attention) -> str | None:
 
 PATCH = Patch(
     "wide-heads",
-    "Repairs VAE attention, whose heads are wider than 256",
-    repair_sites(seams.DIFFUSERS_ATTENTION, architectures.members("RDNA 3", "RDNA 3.5"), _guard),
+    "Repairs attention with heads wider than 256, as in VAEs",
+    repair_sites(architectures.members("RDNA 3", "RDNA 3.5", "RDNA 4m"), guard=_guard),
     parameters=(ROWS,),
     examples=(
         Example(

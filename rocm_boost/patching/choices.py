@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rocm_boost import log, settings
+from rocm_boost.hardware import architectures
 from rocm_boost.patching import ledger
 from rocm_boost.patching.records import Facts, Moot, Patch, Site, Upstream, Values
 from rocm_boost.tuning.results import Way
@@ -41,7 +42,9 @@ class Member:
 
     def fail(self, cause: str) -> None:
         self.tally.failure = cause
-        outcome = "instead, and its output may be wrong" if self.patch.repair else "from here on"
+        outcome = "instead" if self.patch.repair else "from here on"
+        if self.patch.mends_output:
+            outcome += ", and its output may be wrong"
         log.warn_once(
             ("failed", self.patch.name),
             "%s failed at %s (%s). The stock call runs %s",
@@ -73,15 +76,34 @@ class Member:
 
     def forced(self, facts: Facts) -> Choice | None:
         """What `ROCM_BOOST_ENABLE` makes of a call that the patch admits."""
-        return self._first(facts, None) if self.is_enabled else None
+        if not self.is_enabled:
+            return None
+        if cause := self._beyond_limits(facts, defaults=True):
+            self.decline(cause)
+            return None
+        return self._first(facts)
 
     def shipped(self, facts: Facts) -> Choice | None:
         """What the shipped rule makes of a call that the patch admits."""
-        arch = facts.device.arch
-        if arch not in self.site.gate:
-            self.decline(f"no shipped rule for {arch or facts.device.name}")
+        cause = self.outside_rule(facts)
+        if facts.device.arch in self.site.gate and not cause:
+            return self._first(facts)
+        if self.patch.repair:  # A speed-up may still be measured, so its cause is not known yet.
+            self.decline(cause or f"needed only on {architectures.describe(self.site.gate)}")
+        return None
+
+    def outside_rule(self, facts: Facts) -> str | None:
+        """Why this card's shipped rule does not cover the call. None too if it has no rule."""
+        if facts.device.arch not in self.site.gate:
             return None
-        return self._first(facts, self.site.rule(facts))
+        return self.site.rule(facts) or self._beyond_limits(facts, defaults=True)
+
+    def pass_over(self, facts: Facts, taker: Choice | None, unmeasured: str = "") -> None:
+        """Log why a speed-up that admits the call does not get it."""
+        if taker is None:
+            self.decline(", and ".join(filter(None, (self.outside_rule(facts), unmeasured))))
+        elif taker.member is not self:
+            self.decline(f"{taker.member.patch.name} takes it")
 
     def candidates(self, facts: Facts) -> list[Choice]:
         found = (self.choose(facts, values) for values in self.site.candidates(facts))
@@ -103,11 +125,7 @@ class Member:
             )
         return None
 
-    def _first(self, facts: Facts, cause: str | None) -> Choice | None:
-        cause = cause or self._beyond_limits(facts, defaults=True)
-        if cause:
-            self.decline(cause)
-            return None
+    def _first(self, facts: Facts) -> Choice | None:
         first = next(iter(self.site.candidates(facts)), None)
         return None if first is None else self.choose(facts, first)
 

@@ -58,6 +58,8 @@ class _Post:
 
     def record(self, name: str, visit: _Visit) -> None:
         self.visits[name] = visit
+        if visit.verdict is None:
+            return
         # A further module that only mentions the target says nothing of the seam.
         verdicts = [
             verdict

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.records import Verdict
+from rocm_boost.tuning import toolchain
 
 
 @dataclass
@@ -22,6 +24,8 @@ seams: dict[str, Verdict] = {}
 """How patching went, for each seam whose module has been imported."""
 variables: dict[str, Verdict] = {}
 """What was decided, for each patch that sets a variable."""
+launch_failures: dict[tuple[Device, tuple[bool, bool]], dict[str, str]] = {}
+"""Why fused backends fail, by card and by whether flash and efficient were on at the check."""
 
 
 def tally(patch: str, site: str) -> Tally:
@@ -39,6 +43,8 @@ def zero_counts() -> None:
 
 def forget() -> None:
     """Give failed patches another chance, and count from zero."""
+    toolchain.forget()
+    launch_failures.clear()
     for entry in _tallies.values():
         entry.calls, entry.failure, entry.upstream = 0, None, None
         entry.warm.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 
 from rocm_boost import log, settings
@@ -10,10 +11,12 @@ from rocm_boost.patching import pending
 from rocm_boost.patching.choices import Choice, Member, interleave
 from rocm_boost.patching.plans import run_stock
 from rocm_boost.patching.records import Facts, Seam
-from rocm_boost.tuning import conditions, results, store, trial
+from rocm_boost.tuning import conditions, results, store, toolchain, trial
 from rocm_boost.tuning.race import MARGIN
 from rocm_boost.tuning.results import STOCK, Key, Result, Stack, Timing, Way
 from rocm_boost.tuning.trial import Runner
+
+COMPILED = "compiled code gets no trial, and nothing is stored for it"
 
 
 class Measured:
@@ -61,16 +64,20 @@ class Measured:
     ) -> Runner | None:
         """A stored result, else a trial, else the shipped rule."""
         facts, self._shipped = self._facts, shipped
-        measurable = self._members and facts.size and facts.device.is_gpu
-        if not measurable or facts.observed or conditions.is_batch_invariant():
-            return plan_for(shipped)
+
+        def settled(choice: Choice | None, cause: str) -> Runner | None:
+            for member in self._members if log.logger.isEnabledFor(logging.DEBUG) else ():
+                member.pass_over(facts, choice, cause)
+            return plan_for(choice)
+
+        if cause := self._unmeasurable():
+            return settled(shipped, cause)
         key, result = self._look_up()
         self._key = key
-        meanwhile = plan_for(self._choice(result) if result else shipped)
-        if (result and trial.is_final(result)) or pending.is_given_up(key):
-            return meanwhile
-        if facts.compiled or not conditions.are_on(facts.device):
-            return meanwhile
+        choice = self._choice(result) if result else shipped
+        if cause := self._no_trial(key, result):
+            return settled(choice, cause)
+        meanwhile = plan_for(choice)
         groups = [member.candidates(facts) for member in self._members]
         field = {**({shipped.way: shipped} if shipped else {}), **interleave(groups)}
         if not field:
@@ -85,13 +92,39 @@ class Measured:
                 **{way: choice.prepare for way, choice in field.items()},
             },
             shipped.way if shipped else STOCK,
-            frozenset(() if self._repair else lean),  # A repair is lean itself.
+            frozenset(lean),
+            repaired=self._repair is not None,
         )
         return pending.Pending(contest, meanwhile, lambda r: plan_for(self._choice(r)), replan).run
 
+    def _unmeasurable(self) -> str | None:
+        """Why neither a trial nor a stored result can decide the call, if neither can."""
+        facts = self._facts
+        causes = (
+            not self._members and "no speed-up admits it",
+            not facts.size and "it is too small to repay a trial",
+            not facts.device.is_gpu and "only calls on a GPU are measured",
+            facts.observed and "the program would see a trial's extra calls",
+            conditions.is_batch_invariant() and "batch-invariant mode rules measurements out",
+        )
+        return next((cause for cause in causes if cause), None)
+
+    def _no_trial(self, key: Key, result: Result | None) -> str | None:
+        device = self._facts.device
+        if result and trial.is_final(result):
+            return f"it was measured here: {trial.describe(result)}"
+        if pending.is_given_up(key):
+            return "its trial was given up in this process"
+        if settings.TRIAL in settings.current.disabled:
+            return "trials are disabled"
+        if not conditions.are_on(device):
+            return f"{device.arch or device.name} gets trials only under `rocm-boost tune`"
+        return COMPILED if self._facts.compiled else None
+
     def drop(self, choice: Choice) -> None:
         """Keep a way that failed to run from ever being chosen again for this class."""
-        if self._key is not None and not choice.member.patch.repair:
+        is_tritons = choice.member.patch.own_kernel and toolchain.has_failed()
+        if self._key is not None and not choice.member.patch.repair and not is_tritons:
             kept = store.current()
             kept.refresh()
             result = kept.get(self._key) or Result(self._key)

@@ -43,7 +43,7 @@ class Notices:
             risk = "No host is patched, so repairs are missing and output may be wrong"
             log.warn_once(NO_WRAPT, "%s. %s", verdict.reason, risk)
             return
-        repairs = [member for member in router.members if member.patch.repair]
+        repairs = [member for member in router.members if member.patch.mends_output]
         if not router.repairs_for([]) or any(member.is_enabled for member in repairs):
             self._say(router, verdict, self._gpus or [])
             return

@@ -59,7 +59,7 @@ class Pending:
     def _try(self, call: Call) -> Runner:
         site, start = self._trial.key.site, conditions.clock()
         try:
-            if cause := conditions.bad_moment():
+            if cause := conditions.bad_moment(despite_pause=self._trial.spares_a_repair):
                 return self._without_trial(cause)
             runner = self._plan_for(self._trial.settle(call))
             self._replan()

@@ -8,6 +8,7 @@ from typing import Any
 from rocm_boost import log
 from rocm_boost.hardware import devices
 from rocm_boost.patching.choices import Choice
+from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial import Call, Runner
 
 _MAX_WARM = 16384  # A server sees endless lengths.
@@ -39,6 +40,7 @@ class Plan:
             if _is_the_programs(error):
                 raise
             cause = log.summary(error)
+            is_tritons = toolchain.is_to_blame(error)
         else:
             for tally in self._tallies:
                 tally.calls += 1
@@ -46,7 +48,8 @@ class Plan:
         # Outside the handler, so that an error of the host's is not chained to ours.
         result = self._repair.run(call) if self._repair else call.stock()
         if cause is not None:  # The fallback worked, so the fault was not in the input.
-            self._choice.member.fail(cause)
+            if not is_tritons:  # That has had its own warning, and is no verdict on the patch.
+                self._choice.member.fail(cause)
             self._on_failure(self._choice)
         return result
 

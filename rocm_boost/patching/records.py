@@ -81,6 +81,10 @@ class Facts(Protocol):
 F = TypeVar("F", bound=Facts)
 
 
+def no_objection(*_: object) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Seam:
     """A place in a host where calls are intercepted. Patches that meet there share it."""
@@ -94,14 +98,12 @@ class Seam:
     """`module:function`, called with the host's module, a `Swaps` and the seam's `Router`."""
     further_modules: str = ""
     """A pattern for the names of more modules to patch, wherever the marker matches."""
+    bypassed: Callable[[str], str | None] = no_objection
+    """Why the host's defaults never come this way on an architecture, if they do not."""
 
     @property
     def host(self) -> str:
         return self.modules[0].partition(".")[0]
-
-
-def _no_objection(*_: object) -> None:
-    return None
 
 
 @dataclass(frozen=True)
@@ -117,11 +119,11 @@ class Site(Generic[F]):
     """Returns the function that makes the route's call in the patched way."""
     gate: frozenset[str] = frozenset()
     """The architectures of the shipped rule."""
-    rule: Callable[[F], str | None] = _no_objection
+    rule: Callable[[F], str | None] = no_objection
     """What else the shipped rule asks of a call."""
-    fits: Callable[[F, Values], str | None] = _no_objection
+    fits: Callable[[F, Values], str | None] = no_objection
     """Whether these parameters are valid for such a call."""
-    predict: Callable[[str, str, Verdict], Verdict | None] = _no_objection
+    predict: Callable[[str, str, Verdict], Verdict | None] = no_objection
     """Corrects the state that `status` expects, given the module's source and an architecture."""
 
 
@@ -172,11 +174,18 @@ class Patch:
     examples: tuple[Example, ...] = ()
     repair: bool = False
     """It mends wrong output, so timing never decides whether it runs."""
+    rescue: bool = False
+    """A repair for calls that would raise. Without it no output is wrong, and no card is known to
+    need it until a call does."""
     own_kernel: bool = False
     """It replaces the host's kernel. So it may run under a repair, and is never first used
     during graph capture."""
     lean: bool = False
     """It never holds a whole score matrix, so it can stand in where that does not fit."""
+
+    @property
+    def mends_output(self) -> bool:
+        return self.repair and not self.rescue
 
     @property
     def limits(self) -> list[Limit]:

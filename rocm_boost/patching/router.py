@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rocm_boost import log, settings
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.choices import Choice, Member
-from rocm_boost.patching.measured import Measured
+from rocm_boost.patching.measured import COMPILED, Measured
 from rocm_boost.patching.plans import Plan
 from rocm_boost.patching.records import Facts, Seam
 from rocm_boost.tuning.trial import Runner
@@ -58,7 +58,7 @@ class Router:
                 self.plans[outline] = None
             return plan
 
-        plan = self.plans[signature] = self._safely(step)
+        plan = self.plans[signature] = self.safely(step)
         return plan
 
     def when_tracing(self, describe: Callable[[], Facts]) -> str | None:
@@ -72,9 +72,11 @@ class Router:
             chosen = self._first(members, Member.forced, facts)
             chosen = chosen or self._first(members, Member.shipped, facts)
             wanted = chosen or (members and Measured(self.seam, facts, members).has_any_win())
+            for member in () if wanted else members:
+                member.pass_over(facts, None, COMPILED)
             return SPEED_UP if wanted else None
 
-        return self._safely(kind)
+        return self.safely(kind)
 
     def decline(self, cause: str) -> None:
         """Log a cause that rules out every patch."""
@@ -82,15 +84,23 @@ class Router:
             member.decline(cause)
 
     def repairs_for(self, gpus: Sequence[Device]) -> list[str]:
-        """The seam's repairs that these cards need. Unknown cards may need any."""
+        """The repairs without which output on these cards may be wrong. Unknown cards need any."""
         archs = {gpu.arch for gpu in gpus}
         return [
             member.patch.name
             for member in self.members
-            if member.patch.repair
+            if member.patch.mends_output
             and member.patch.name not in settings.current.disabled
             and (member.is_enabled or not archs or archs & member.site.gate)
         ]
+
+    def has_rescue_for(self, device: Device) -> bool:
+        return device.is_gpu and any(
+            member.patch.rescue
+            and member.patch.name not in settings.current.disabled
+            and device.arch in member.site.gate
+            for member in self.members
+        )
 
     def _plan(self, facts: Facts) -> Runner | None:
         repair, members = self._admit(facts)
@@ -103,6 +113,8 @@ class Router:
             return plan.run if plan else None
 
         if forced := self._first(members, Member.forced, facts):
+            for member in members:
+                member.pass_over(facts, forced)
             return plan_for(forced)
         shipped = self._first(members, Member.shipped, facts)
         try:
@@ -129,8 +141,13 @@ class Router:
         repairs = [member for member in admitted if member.patch.repair]
         repair = self._first(repairs, Member.forced, facts)
         repair = repair or self._first(repairs, Member.shipped, facts)
-        speed_ups = [member for member in admitted if not member.patch.repair]
-        return repair, [member for member in speed_ups if member.patch.own_kernel or not repair]
+        speed_ups = []
+        for member in (member for member in admitted if not member.patch.repair):
+            if member.patch.own_kernel or not repair:
+                speed_ups.append(member)
+            else:
+                member.pass_over(facts, repair)
+        return repair, speed_ups
 
     @staticmethod
     def _first(
@@ -143,7 +160,8 @@ class Router:
         with contextlib.suppress(Exception):  # The failure itself has had its warning.
             measured.drop(choice)
 
-    def _safely(self, step: Callable[[], T]) -> T | None:
+    def safely(self, step: Callable[[], T]) -> T | None:
+        """None if the step fails, which stops the seam's speed-ups."""
         try:
             return step()
         except Exception as error:
@@ -154,7 +172,7 @@ class Router:
         cause = log.summary(error)
         for member in members:
             member.tally.failure = cause
-        risk = ", and its output may be wrong" if any(m.patch.repair for m in members) else ""
+        risk = ", and its output may be wrong" if any(m.patch.mends_output for m in members) else ""
         log.warn_once(
             "routing",
             "could not route a call at %s (%s). The stock call runs instead%s",

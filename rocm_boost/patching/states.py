@@ -117,7 +117,7 @@ def _site(member: Member, gpus: Sequence[Device], idle: str | None) -> Verdict:
     if tally.upstream and not tally.calls:
         return Verdict(State.UPSTREAM, tally.upstream)
     models = {(gpu.name, gpu.arch): gpu for gpu in gpus}.values()
-    verdicts = [_on_card(member, gpu, source) for gpu in models]
+    verdicts = [_if_reached(seam, gpu, _on_card(member, gpu, source)) for gpu in models]
     state, reason = _most_active(verdicts or [Verdict(State.OFF, "no AMD GPU")])
     if tally.calls and state is not State.ON:
         return Verdict(State.ON, "it has taken calls in this process")
@@ -137,11 +137,20 @@ def _missing(seam: Seam, source: str) -> Verdict | None:
     return Verdict(State.UNSUPPORTED, f"{release} lacks the code that this patches{PREDICTED}")
 
 
+def _if_reached(seam: Seam, gpu: Device, verdict: Verdict) -> Verdict:
+    """A patch that would be ready for calls is off where the host's defaults send none."""
+    is_active = verdict.state in (State.ON, State.TRIAL)
+    cause = is_active and gpu.arch and seam.bypassed(gpu.arch)
+    return Verdict(State.OFF, cause) if cause else verdict
+
+
 def _on_card(member: Member, gpu: Device, source: str) -> Verdict:
     patch, site, arch = member.patch, member.site, gpu.arch or gpu.name
     if member.is_enabled:
         verdict = Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
-    elif arch in site.gate:
+    elif patch.rescue and gpu.arch:
+        verdict = Verdict(State.ON, "if attention cannot launch or fit")
+    elif gpu.arch in site.gate:
         rule = "known fault on" if patch.repair else "shipped rule for"
         verdict = Verdict(State.ON, f"{rule} {arch}")
     elif patch.repair:

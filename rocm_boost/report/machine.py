@@ -33,6 +33,7 @@ class Machine:
     torch_sees_none: bool = False
     is_remote: bool = False
     """The cards are another machine's, and are judged as if this software ran there on ROCm."""
+    launch_errors: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def is_rocm(self) -> bool:
@@ -92,7 +93,8 @@ def _from(found: probe.Probe) -> Machine:
     if source != TORCH and not found.is_counted:
         gpus = [_as_stored(gpu) for gpu in gpus]
     sees_none = is_rocm and found.is_counted and not found.gpus
-    return Machine(build, gpus, source, nodes, found.attention, found.failure, sees_none)
+    findings = (found.attention, found.failure, sees_none)
+    return Machine(build, gpus, source, nodes, *findings, launch_errors=found.launch_errors)
 
 
 def _as_devices(nodes: Sequence[kfd.Node], arch: str | None = None) -> list[Device]:

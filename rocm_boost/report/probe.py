@@ -25,6 +25,8 @@ class Probe:
     gpus: dict[int, Device] = field(default_factory=dict)
     attention: dict[int, str] = field(default_factory=dict)
     """How the check went on each GPU that had one."""
+    launch_errors: dict[int, str] = field(default_factory=dict)
+    """Why fused attention failed, on each GPU where the rest works."""
     failure: str | None = None
     """What went wrong before torch came to any one GPU."""
     is_counted: bool = False
@@ -76,6 +78,8 @@ def _note(found: Probe, kind: str, value: Any) -> None:
         found.gpus = {i: found.gpus.get(i) or Device(i, f"GPU {i}") for i in range(value)}
     elif kind == "gpu":
         found.gpus[value[0]] = Device(*value)
+    elif kind == "launch error":
+        found.attention[value[0]], found.launch_errors[value[0]] = FAILED, value[1]
     else:
         found.attention[value[0]] = PASSED if value[1] else WRONG
 
@@ -106,8 +110,10 @@ def answer(any_vendor: bool, check: bool, settled: list[int]) -> Iterator[tuple[
     for index in usable:
         yield "step", _CHECK, index
         try:
-            yield "attention", (index, self_check.is_right(f"cuda:{index}", torch.float16, 64))
+            outcome = self_check.of_plain_attention(f"cuda:{index}")
         except Exception as error:
             # A card that other programs have filled is not a broken one.
             if not devices.is_out_of_memory(error):
                 raise
+        else:
+            yield "launch error" if isinstance(outcome, str) else "attention", (index, outcome)

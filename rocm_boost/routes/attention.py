@@ -1,19 +1,21 @@
 """The seams of native attention. Every host's calls meet in one route.
 
 torch's own SDPA is never rebound: that makes `CausalBias` silently wrong and breaks
-`torch.jit.script`. The hosts' call sites are patched instead.
+`torch.jit.script`. A host's code is given a view of torch instead, in which SDPA is routed.
 """
 
 from __future__ import annotations
 
+import dis
 import functools
 import re
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any, Optional
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rocm_boost import installed, log, settings
 from rocm_boost.hardware import devices
@@ -21,134 +23,133 @@ from rocm_boost.hardware.devices import Device
 from rocm_boost.patching.records import Moved
 from rocm_boost.patching.router import Router
 from rocm_boost.patching.swaps import Swaps, expect_parameters, find
+from rocm_boost.routes.attention_call import PARALLEL, SDPA, Sdpa
 from rocm_boost.routes.attention_compiled import route_traced
 from rocm_boost.routes.attention_eager import eager_route
+from rocm_boost.routes.module_view import module_view
 
-_SDPA = "scaled_dot_product_attention"
+_NAME = "scaled_dot_product_attention"
 _SPELLINGS = ("F", "nn.functional", "torch.nn.functional")
 _BACKEND_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _LATER_ARGUMENTS = ("enable_gqa", "return_lse", "_parallel_config")
-_PARALLEL_BACKWARD = "_native_attention_backward_op"
+_PARALLEL_STEPS = ("_native_attention_forward_op", "_native_attention_backward_op")
 
 
 def at_native_backend(module: ModuleType, swaps: Swaps, router: Router) -> None:
-    """Diffusers' dispatcher. Its registry holds the function, so wrapping the name gets no call."""
+    """Diffusers' dispatcher. Its registry holds the function, so swapping the name gets no call."""
     backends = find(module, "_AttentionBackendRegistry._backends")
     native = find(module, "AttentionBackendName.NATIVE")
     if native not in backends:
         raise Moved("Diffusers has no native attention backend")
     expect_parameters(backends[native], _BACKEND_ARGUMENTS, _LATER_ARGUMENTS)
-    swaps.item(backends, native, functools.partial(_routed_backend, router))
-    if _PARALLEL_BACKWARD in vars(module):
-        swaps.attribute(module, _PARALLEL_BACKWARD, functools.partial(_routed_backward, router))
+    swaps.item(backends, native, functools.partial(_routed_copy, router, None))
+    for name in _PARALLEL_STEPS:
+        if name in vars(module):
+            swaps.attribute(module, name, functools.partial(_routed_copy, router, PARALLEL))
 
 
-def _routed_backend(router: Router, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    route = eager_route(router, token_major=True)
-    traced = functools.partial(route_traced, router.seam.name, True)
-    names, is_compiling = (*_BACKEND_ARGUMENTS, *_LATER_ARGUMENTS), torch.compiler.is_compiling
+def _routed_copy(router: Router, restriction: str | None, stock: Any) -> Callable[..., Any]:
+    """The host's own code, reading our view of torch where it says `torch`.
 
-    @functools.wraps(stock)
-    def native_attention(*args: Any, **kwargs: Any) -> Tensor:
-        given = (dict(zip(names, args, strict=False)) | kwargs if args else kwargs).get
-        query: Any = given("query")
-        key, mask = given("key"), given("attn_mask")
-        host_only = given("return_lse") or given("_parallel_config") is not None
-        if mask is not None and _is_key_mask(mask, query, key):
-            # Newer releases read this as one row for each batch entry, older ones for each query.
-            host_only = host_only or 1 < query.size(0) == query.size(1)
-            mask = mask[:, None, None]
-        output: Tensor | None = (traced if is_compiling() else route)(
-            functools.partial(stock, *args, **kwargs) if host_only else None,
-            query,
-            key,
-            given("value"),
-            mask,
-            given("dropout_p", 0.0),
-            given("is_causal", False),
-            given("scale"),
-            given("enable_gqa", False),
-        )
-        return stock(*args, **kwargs) if output is None else output
-
-    return native_attention
-
-
-def _is_key_mask(mask: Any, query: Any, key: Any) -> bool:
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or not query.ndim == key.ndim == 4:
-        return False
-    return bool(mask.size(0) == query.size(0) and mask.size(1) == key.size(1))
-
-
-def _routed_backward(router: Router, stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Context parallelism runs SDPA again for its gradients, so a repair is needed there too."""
-    seam, route = router.seam.name, eager_route(router, token_major=True)
-
-    @functools.wraps(stock)
-    def backward(ctx: Any, grad_out: Tensor, *args: Any, **kwargs: Any) -> Any:
-        host_call = functools.partial(stock, ctx, grad_out, *args, **kwargs)
-        # The gradient stands in for the inputs, which checkpointing lets only the host unpack.
-        if torch.compiler.is_compiling():
-            gradients = route_traced(seam, True, host_call, grad_out, grad_out, grad_out)
-        else:
-            gradients = route(host_call, grad_out, grad_out, grad_out)
-        return host_call() if gradients is None else gradients
-
-    return backward
+    The view cannot go in the module's `torch`: its other backends are the user's own choice.
+    """
+    code = stock.__code__
+    uses = {step.opname for step in dis.get_instructions(code) if step.argval == "torch"}
+    if uses != {"LOAD_GLOBAL"} or _NAME not in code.co_names:
+        raise Moved(f"{stock.__name__} no longer calls torch's SDPA itself")
+    # It stays after an undo, for whoever still holds the copy.
+    alias = f"_rocm_boost_torch{stock.__name__}"
+    stock.__globals__[alias] = _view(_wrapper(router, restriction), ("nn", "functional"), torch)
+    code = code.replace(co_names=tuple(alias if n == "torch" else n for n in code.co_names))
+    copy = FunctionType(code, stock.__globals__, None, stock.__defaults__, stock.__closure__)
+    copy.__kwdefaults__ = stock.__kwdefaults__
+    return functools.update_wrapper(copy, stock)
 
 
 def at_direct_calls(module: ModuleType, swaps: Swaps, router: Router) -> None:
     """A module that calls SDPA itself gets its own `F`, `nn` or `torch`, alike but for SDPA."""
-    source = installed.source_of(module) or ""
-    used = [name for name in _SPELLINGS if re.search(rf"(?<![\w.]){name}\.{_SDPA}\(", source)]
+    source, wrap = installed.source_of(module) or "", _wrapper(router, None)
+    # The pattern starts with plain text, which makes the search many times faster.
+    call = rf"\.{_NAME}\("
+    used = [name for name in _SPELLINGS if re.search(rf"{call}(?<=[^\w.]{name}{call})", source)]
     paths = [name.split(".") for name in used if name.partition(".")[0] in vars(module)]
-    if not paths:
+    is_imported_by_name = _unwrap(vars(module).get(_NAME)) is SDPA
+    if not (paths or is_imported_by_name):
         raise Moved(f"{module.__name__} does not call SDPA through a global")
     for name, *rest in paths:
-        find(module, ".".join((name, *rest, _SDPA)))
-        swaps.attribute(module, name, functools.partial(_forwarder, router, rest))
+        find(module, ".".join((name, *rest, _NAME)))
+        swaps.attribute(module, name, functools.partial(_view, wrap, rest))
+    if is_imported_by_name:
+        swaps.attribute(module, _NAME, wrap)
 
 
-def _forwarder(router: Router, path: list[str], real: Any) -> ModuleType:
-    """A module object, because `torch.compile` and `torch.jit.script` can see through one."""
-    stand_in = ModuleType(real.__name__, real.__doc__)
-    for name in ("__loader__", "__package__", "__spec__"):
-        delattr(stand_in, name)
-    # Looked up at each use, so that later changes to the real module show.
-    vars(stand_in)["__getattr__"] = functools.partial(getattr, real)
-    vars(stand_in)["__dir__"] = functools.partial(dir, real)
-    if real is torch:  # Transformers asks it on every call, and a forwarded look-up is slow.
-        vars(stand_in)["jit"] = torch.jit
-    if path:
-        setattr(stand_in, path[0], _forwarder(router, path[1:], getattr(real, path[0])))
-    else:
-        setattr(stand_in, _SDPA, _routed_sdpa(router, real))
-    return stand_in
+def _view(wrap: Callable[[Sdpa], Sdpa], path: Sequence[str], real: ModuleType) -> ModuleType:
+    if not path:
+        return module_view(real, _NAME, wrap, _unwrap)
+    child = getattr(real, path[0])
+    view = _view(wrap, path[1:], child)
+    return module_view(
+        real,
+        path[0],
+        lambda found: view if found is child else found,
+        lambda given: child if given is view else given,
+    )
 
 
-def _routed_sdpa(router: Router, functional: Any) -> Callable[..., Tensor]:
-    seam, route = router.seam.name, eager_route(router, token_major=False)
+def _unwrap(function: Any) -> Any:
+    # Not told by an attribute, which `functools.wraps` would copy to the program's own hook.
+    is_ours = type(function) is FunctionType and function.__globals__ is globals()
+    return function.__wrapped__ if is_ours else function
+
+
+def _wrapper(router: Router, restriction: str | None) -> Callable[[Sdpa], Sdpa]:
+    """Makes the routed form of whatever is in SDPA's place.
+
+    Each form is bound to one function, so a hook can save it as the original and call it. Only
+    torch's own is kept: a program's may be a new closure for each request, with its tensors.
+    """
+    seam, route = router.seam.name, eager_route(router, restriction)
     is_compiling = torch.compiler.is_compiling
 
-    def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
-        if is_compiling():
-            output = route_traced(seam, False, None, *args, **kwargs)
-        else:
-            output = route(None, *args, **kwargs)
-        if output is None:
-            output = functional.scaled_dot_product_attention(*args, **kwargs)
-        return output
+    def routed(function: Sdpa) -> Sdpa:
+        def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+            if is_compiling():
+                output = route_traced(seam, restriction, function, *args, **kwargs)
+            else:
+                if functional.scaled_dot_product_attention is not function:
+                    _restore_torchs_own()
+                output = route(function, *args, **kwargs)
+            return function(*args, **kwargs) if output is None else output
 
-    def when_scripted() -> Callable[..., Tensor]:
-        warn = functools.partial(_warn_of_unrepaired_script, router)
-        if settings.current.arch or settings.current.enabled:
-            warn([devices.get(devices.CPU)])
-        if not settings.current.arch:
-            devices.when_started(warn)
-        return _scriptable_sdpa
+        functools.update_wrapper(scaled_dot_product_attention, function, assigned=["__doc__"])
+        scriptable = (
+            functools.partial(_when_scripted, router) if function is SDPA else lambda: function
+        )
+        vars(scaled_dot_product_attention)["__prepare_scriptable__"] = scriptable
+        return scaled_dot_product_attention
 
-    vars(scaled_dot_product_attention)["__prepare_scriptable__"] = when_scripted
-    return scaled_dot_product_attention
+    own = routed(SDPA)
+
+    def wrap(function: Sdpa) -> Sdpa:
+        return own if function is SDPA else routed(_unwrap(function))
+
+    return wrap
+
+
+def _restore_torchs_own() -> None:
+    """A program that saved SDPA from a view, and puts it back in torch, means what it stood for."""
+    found = functional.scaled_dot_product_attention
+    if (meant := _unwrap(found)) is not found:
+        functional.scaled_dot_product_attention = meant
+
+
+def _when_scripted(router: Router) -> Sdpa:
+    warn = functools.partial(_warn_of_unrepaired_script, router)
+    if settings.current.arch or settings.current.enabled:
+        warn([devices.get(devices.CPU)])
+    if not settings.current.arch:
+        devices.when_started(warn)
+    return _scriptable_sdpa
 
 
 def _warn_of_unrepaired_script(router: Router, gpus: list[Device]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import types
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -14,12 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 def backend_is_chosen() -> bool:
     cuda: Any = torch.backends.cuda
     all_on = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
-    return not (all_on and cuda.math_sdp_enabled()) or is_sdpa_replaced()
-
-
-def is_sdpa_replaced() -> bool:
-    sdpa: object = torch.nn.functional.scaled_dot_product_attention
-    return not isinstance(sdpa, types.BuiltinFunctionType)
+    return not (all_on and cuda.math_sdp_enabled())
 
 
 class _SharedMathBackend:

@@ -11,22 +11,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from rocm_boost.hardware import devices
+from rocm_boost.ops.launch_check import SDPA as SDPA
+from rocm_boost.ops.launch_check import backend_for
 from rocm_boost.ops.unfused import unfused_attention
 from rocm_boost.routes import context
-from rocm_boost.routes.attention_backends import backend_is_chosen, is_sdpa_replaced, math_backend
+from rocm_boost.routes.attention_backends import backend_is_chosen, math_backend
 from rocm_boost.routes.facts import Attention, dtype_name
+from rocm_boost.tuning import conditions
 
-HOST_ONLY = "context parallelism, or another feature of the host's"
+Sdpa = Callable[..., Tensor]
+
+PARALLEL = "context parallelism"
+UNKNOWN_KEYWORD = "a keyword that only SDPA itself knows"
+_WHOLE_CALLS = frozenset({context.WATCHED, UNKNOWN_KEYWORD})
+"""Circumstances in which SDPA must be called, once and with the program's own arguments."""
+UNSIZED = _WHOLE_CALLS | {context.TRACED}
+"""Circumstances in which a call's lengths are not to be read."""
+
 _MATH_BYTES_PER_SCORE = 10  # Measured: the math kernel holds about 2.4 fp32 score matrices.
 _SLICE_ROWS = 1024
+_SAMPLE_ROWS, _SAMPLE_KV_HEADS = 192, 2
+_TOO_SLOW_TO_RACE = 1e12
+"""FLOPs. Written out in fp32, that many take a Radeon a good part of a second."""
+_SMALLEST_PIECE, _SMALL_PIECE, _LARGEST_PIECE = 2**20, 2**22, 2**26
+"""Scores that the written-out form holds at once. Each takes some 12 bytes."""
 
 
 @dataclass(slots=True)
 class AttentionCall:
-    """The arguments as SDPA takes them, `[batch, heads, tokens, head_dim]`, whatever the host's."""
+    """The arguments as SDPA takes them, `[batch, heads, tokens, head_dim]`."""
 
     query: Tensor
     key: Tensor
@@ -37,13 +52,13 @@ class AttentionCall:
     scale: float | None
     grouped: bool
     circumstance: str | None
-    host_call: Callable[[], Tensor] | None = None
-    """Set where the host does more than call SDPA, so that only it can make the call."""
+    function: Sdpa
+    """What the host was about to call: torch's SDPA, or the program's replacement."""
     unknown: Mapping[str, Any] | None = None
     """Keywords of a later torch, which only SDPA itself can honour."""
 
     def stock(self) -> Tensor:
-        return self.host_call() if self.host_call else self.sdpa(*self.inputs())
+        return self.sdpa(*self.inputs())
 
     def sdpa(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """This call on other tensors."""
@@ -59,25 +74,45 @@ class AttentionCall:
             options["scale"] = self.scale
         if self.grouped:
             options["enable_gqa"] = self.grouped
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+        return self.function(query, key, value, **options)
 
-    def unfused(self, rows: int | None) -> Tensor:
+    def unfused(self, rows: int | None, *, oversized: bool = False) -> Tensor:
         """This call's result, without the fused kernel."""
-        if self.circumstance in (context.WATCHED, HOST_ONLY):
-            # Perturbed Attention Guidance, for one, works by catching the SDPA call.
+        # Perturbed Attention Guidance, for one, works by catching the SDPA call.
+        if self.circumstance in _WHOLE_CALLS or self.function is not SDPA:
             with math_backend():
                 return self.stock()
         arguments = (*self.inputs(), self.mask, self.dropout_p, self.causal, self.scale)
-        if self.circumstance != context.TRACED or torch.compiler.is_compiling():
-            return unfused_attention(*arguments, self.grouped, rows=rows)
-        with warnings.catch_warnings():
-            # The sizes that it reads are fixed by the model, so a trace may keep them.
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        if rows is None:
             return unfused_attention(*arguments, self.grouped, rows=None)
+        if self.circumstance == context.TRACED:
+            with warnings.catch_warnings():
+                # The sizes that it reads are fixed by the model, so a trace may keep them.
+                warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+                return unfused_attention(*arguments, self.grouped, rows=None)
+        if self.circumstance != context.GRADIENTS:
+            return unfused_attention(*arguments, self.grouped, rows=rows, scores=self._room(rows))
+        # Not by the free memory: checkpointing makes the call again, and needs the same pieces.
+        scores = _SMALL_PIECE if oversized else None
+        return unfused_attention(
+            *arguments, self.grouped, rows=rows, scores=scores, recompute=oversized
+        )
+
+    def _room(self, rows: int) -> int:
+        """How many scores to hold at once."""
+        index = self.query.get_device()
+        wanted = (
+            math.prod(self.query.shape[:-2]) * min(rows, self.query.size(-2)) * self.key.size(-2)
+        )
+        if wanted <= _SMALL_PIECE or index == devices.CPU or devices.is_capturing():
+            return _LARGEST_PIECE
+        # A power of two, so that the pieces, and so the last bits, seldom change between calls.
+        room = max(devices.free_memory(index) // 64, _SMALLEST_PIECE)
+        return min(2 ** (room.bit_length() - 1), _LARGEST_PIECE)
 
     def cast(self) -> AttentionCall:
         """Make the tensors what autocast would hand to SDPA."""
-        if self.circumstance not in (context.WATCHED, HOST_ONLY):
+        if self.circumstance not in _WHOLE_CALLS:
             self.query, self.key, self.value = map(context.as_autocast_would, self.inputs())
             self.mask = None if self.mask is None else context.as_autocast_would(self.mask)
         return self
@@ -90,6 +125,7 @@ class AttentionCall:
         recorded = self.circumstance == context.RECORDED
         if unusual := (None if recorded else self.circumstance) or self._oddity():
             return Attention(device, dtype, head_dim, unusual=unusual, compiled=compiled)
+        is_replaced = self.function is not SDPA
         facts = Attention(
             device,
             dtype,
@@ -102,14 +138,14 @@ class AttentionCall:
             masked=self.mask is not None,
             causal=bool(self.causal),
             strided=any(t.stride(2) != head_dim for t in self.inputs()),
-            backend_is_chosen=backend_is_chosen(),
+            backend_is_chosen=is_replaced or backend_is_chosen(),
             recorded=recorded,
-            observed=recorded or is_sdpa_replaced(),
+            observed=recorded or is_replaced,
             compiled=compiled,
         )
         if facts.observed or not (facts.size and device.is_gpu):
             return facts
-        backend = self._backend()
+        backend = self.backend()
         # A class of its own, so that a "no" from a call that fitted cannot doom this one.
         may_ask = backend == "math" and not compiled and not devices.is_capturing()
         if may_ask and self.slice_if_oversized(devices.free_memory(device.index)):
@@ -124,19 +160,12 @@ class AttentionCall:
             return "no data"
         return None if is_regular(query, key, value, self.grouped) else "an unusual shape"
 
-    def _backend(self) -> str:
-        try:
-            choice = torch._fused_sdp_choice(
-                *self.inputs(),
-                self.mask,
-                0.0,
-                bool(self.causal),
-                scale=self.scale,
-                enable_gqa=bool(self.grouped),
-            )
-        except (RuntimeError, TypeError):  # The stock call will say why.
-            return "no backend"
-        return SDPBackend(choice).name.lower().removesuffix("_attention")
+    def backend(self) -> str:
+        return backend_for(*self.inputs(), self.mask, bool(self.causal), bool(self.grouped))
+
+    def math_bytes(self) -> int:
+        """The memory that torch's math kernel would take."""
+        return math_bytes(self.query, self.key)
 
     # What a trial needs.
 
@@ -154,24 +183,41 @@ class AttentionCall:
         return self.query.element_size() * (3 * self.query.numel() + 2 * self.key.numel())
 
     def slice_if_oversized(self, free_bytes: int) -> AttentionCall | None:
-        needed = math.prod(self.query.shape[:3]) * self.key.size(2) * _MATH_BYTES_PER_SCORE
-        if needed <= free_bytes or self.mask is not None or self._backend() != "math":
+        needed = self.math_bytes()
+        if needed <= free_bytes or self.mask is not None or self.backend() != "math":
             return None
         # The first queries, because SDPA counts causal positions from there.
         rows = min(_SLICE_ROWS, self.query.size(2) * free_bytes // (4 * needed))
         return dataclasses.replace(self, query=self.query[:, :, : max(rows, 1)])
 
+    def slice_under_repair(self, free_bytes: int) -> AttentionCall | None:
+        """Part of the call to check candidates on, if the repair costs too much to race."""
+        is_slow = 4 * self.query.numel() * self.key.size(2) > _TOO_SLOW_TO_RACE
+        if not (is_slow or conditions.is_paused() or self.slice_if_oversized(free_bytes)):
+            return None
+        group = self.query.size(1) // self.key.size(1)
+        query = self.query[:1, : _SAMPLE_KV_HEADS * group, :_SAMPLE_ROWS]
+        key, value = (tensor[:1, :_SAMPLE_KV_HEADS] for tensor in (self.key, self.value))
+        if conditions.is_paused():  # A host profiles with dummy data, which can hide any fault.
+            generator = torch.Generator(query.device).manual_seed(0)
+            query, key, value = (
+                torch.empty_like(tensor).normal_(generator=generator)
+                for tensor in (query, key, value)
+            )
+        return dataclasses.replace(self, query=query, key=key, value=value)
 
-def is_regular(query: Tensor, key: Tensor, value: Tensor, grouped: bool, heads_at: int = 1) -> bool:
+
+def math_bytes(query: Tensor, key: Tensor) -> int:
+    if min(query.ndim, key.ndim) < 2 or query.size(-1) == 0:
+        return 0
+    return query.numel() // query.size(-1) * key.size(-2) * _MATH_BYTES_PER_SCORE
+
+
+def is_regular(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
     """Four dimensions, nothing broadcast, and one head dim."""
     if not query.ndim == key.ndim == 4 or key.shape != value.shape:
         return False
     if query.size(0) != key.size(0) or query.size(3) != key.size(3):
         return False
-    heads, kv_heads = query.size(heads_at), key.size(heads_at)
+    heads, kv_heads = query.size(1), key.size(1)
     return heads == kv_heads or (grouped and kv_heads > 0 and heads % kv_heads == 0)
-
-
-def swap_layout(tensor: Tensor) -> Tensor:
-    """Between token-major and head-major. Like Diffusers, it refuses all but four dimensions."""
-    return tensor.permute(0, 2, 1, 3)

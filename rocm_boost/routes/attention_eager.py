@@ -7,20 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rocm_boost.hardware import devices
 from rocm_boost.patching.router import UNDECIDED, Router
-from rocm_boost.routes import context
-from rocm_boost.routes.attention_call import HOST_ONLY, AttentionCall, swap_layout
+from rocm_boost.routes import attention_rescue, context
+from rocm_boost.routes.attention_call import SDPA, UNKNOWN_KEYWORD, UNSIZED, AttentionCall, Sdpa
 
 
 def eager_route(  # noqa: C901 - Each further function call would cost every declined call.
-    router: Router, *, token_major: bool, compiled: bool = False
+    router: Router, restriction: str | None = None, *, compiled: bool = False
 ) -> Callable[..., Tensor | None]:
-    """The route takes SDPA's arguments, and returns None where the stock call should run.
+    """The route takes SDPA and its arguments, and returns None where the stock call should run.
 
-    With `token_major`, tensors come and go as `[batch, tokens, heads, head_dim]`.
+    `restriction` is why no speed-up may take the calls that come this way, if none may.
     """
     plans, plain, circumstance_of = router.plans, context.PLAIN, context.circumstance
     is_any_autocast_on = context.is_any_autocast_on
@@ -28,7 +27,8 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
     cudnn, math = torch._C._get_cudnn_sdp_enabled, torch._C._get_math_sdp_enabled
 
     def route(  # noqa: C901
-        host_call: Callable[[], Tensor] | None,
+        function: Sdpa,
+        /,
         query: Any = None,  # With defaults, so that it is SDPA that names a missing argument.
         key: Any = None,
         value: Any = None,
@@ -51,9 +51,12 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                 circumstance = circumstance_of(query, key, value, attn_mask)
             except RuntimeError:  # A nested tensor has no shape, and only SDPA can take it.
                 circumstance = context.WATCHED
-            if host_call or unknown:
-                circumstance = HOST_ONLY
-            if circumstance is None or circumstance is context.RECORDED:
+            if unknown:
+                circumstance = UNKNOWN_KEYWORD
+            elif restriction and circumstance in (None, context.RECORDED):
+                circumstance = restriction
+            if circumstance not in UNSIZED:
+                # Plans outlive the call, so this holds no object of the program's.
                 signature = (
                     outline,
                     circumstance,
@@ -63,13 +66,13 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                     value.stride(),
                     attn_mask is None,
                     not dropout_p,
-                    is_causal,
-                    enable_gqa,
+                    not is_causal,
+                    not enable_gqa,
                     flash(),
                     efficient(),
                     cudnn(),
                     math(),
-                    functional.scaled_dot_product_attention,
+                    function is SDPA,
                     compiled,
                 )
             elif isinstance(query, Tensor):  # Only a repair can apply, and it asks less.
@@ -80,8 +83,6 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
             plan = plans.get(signature, UNDECIDED)
             if plan is None:
                 return None
-            if token_major and not host_call:
-                query, key, value = swap_layout(query), swap_layout(key), swap_layout(value)
             call = AttentionCall(
                 query,
                 key,
@@ -92,7 +93,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                 scale,
                 enable_gqa,
                 circumstance,
-                host_call,
+                function,
                 unknown,
             )
             if autocast:
@@ -102,10 +103,10 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                 raise
             return None  # Arguments that SDPA refuses too, so the stock call will say why.
         if plan is UNDECIDED:
-            plan = router.decide(signature, call.describe, compiled, outline)
+            plan = attention_rescue.decide(router, signature, call, compiled, outline)
             if plan is None:
                 return None
         output: Tensor = plan(call)
-        return swap_layout(output) if token_major and not host_call else output
+        return output
 
     return route

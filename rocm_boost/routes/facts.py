@@ -49,6 +49,10 @@ class Attention:
     """The SDPA backend that torch would use, for calls large enough for it to matter."""
     backend_is_chosen: bool = False
     """The program has restricted or replaced SDPA's backends."""
+    cannot_launch: bool = False
+    """The fused kernel that torch would use does not work on this card."""
+    oversized: bool = False
+    """torch would use its math kernel, and the score matrix does not fit in memory."""
     recorded: bool = False
     """A dispatch mode sees torch's operations, and would not see a Triton kernel."""
     observed: bool = False

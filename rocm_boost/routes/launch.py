@@ -103,6 +103,8 @@ class Launch:
     def slice_if_oversized(self, free_bytes: int) -> None:
         return None
 
+    slice_under_repair = slice_if_oversized
+
 
 def _forwarding_getitem(kernel: Any) -> object:
     """Triton's own `[grid]`, if the kernel has it. It only calls `run`, so we may skip it."""

@@ -52,6 +52,8 @@ class LinearCall:
     def slice_if_oversized(self, free_bytes: int) -> None:
         return None
 
+    slice_under_repair = slice_if_oversized
+
 
 def at_unquantized_linear(module: ModuleType, swaps: Swaps, router: Router) -> None:
     # SGLang's FlyDSL path on gfx1250 is faster than any of our backends.

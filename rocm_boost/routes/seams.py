@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from rocm_boost.patching.records import Seam
+from rocm_boost.routes import host_defaults
 
 _ROUTES = "rocm_boost.routes"
-_CALLS_SDPA = r"\b(F|nn\.functional)\.scaled_dot_product_attention\("
+# Hundreds of modules are searched for it, and only plain text is found quickly.
+_CALLS_SDPA = r"scaled_dot_product_attention\("
 
 DIFFUSERS_DISPATCH = Seam(
     "diffusers.dispatch",
@@ -33,6 +35,17 @@ VLLM_VISION_SDPA = Seam(
     ("vllm.v1.attention.ops.vit_attn_wrappers",),
     _CALLS_SDPA,
     f"{_ROUTES}.attention:at_direct_calls",
+    bypassed=host_defaults.vllm_vision_sdpa,
+)
+SGLANG_SDPA = Seam(
+    "sglang.sdpa",
+    ("sglang.multimodal_gen.runtime.layers.attention.backends.sdpa",),
+    _CALLS_SDPA,
+    f"{_ROUTES}.attention:at_direct_calls",
+    further_modules=(
+        r"sglang\.(multimodal_gen\.runtime\.(layers|models)|kernels\.ops\.diffusion\.sites"
+        r"|srt\.(layers\.attention|model_executor|models))\..+"
+    ),
 )
 VLLM_ENCODER_PREFILL = Seam(
     "vllm.encoder-prefill",
@@ -45,18 +58,21 @@ VLLM_TEXT_PREFILL = Seam(
     ("vllm.v1.attention.ops.prefix_prefill",),
     r"\b_fwd_kernel\[",
     f"{_ROUTES}.kernels:at_text_prefill",
+    bypassed=host_defaults.vllm_text_prefill,
 )
 VLLM_UNIFIED = Seam(
     "vllm.unified",
     ("vllm.v1.attention.ops.triton_unified_attention",),
     r"\bkernel_unified_attention(_2d)?\[",
     f"{_ROUTES}.kernels:at_unified_attention",
+    bypassed=host_defaults.vllm_unified,
 )
 VLLM_W4A16 = Seam(
     "vllm.w4a16",
     ("vllm.model_executor.kernels.linear.mixed_precision.rdna_hybrid_w4a16",),
     r"\b_triton_w4a16_skinny_fmt_kernel\[",
     f"{_ROUTES}.kernels:at_w4a16",
+    bypassed=host_defaults.vllm_w4a16,
 )
 SGLANG_VISION_PREFILL = Seam(
     "sglang.vision-prefill",
@@ -66,6 +82,7 @@ SGLANG_VISION_PREFILL = Seam(
     ),
     r"\b_fwd_kernel\[",
     f"{_ROUTES}.kernels:at_packed_prefill",
+    bypassed=host_defaults.sglang_vision_prefill,
 )
 SGLANG_LINEAR = Seam(
     "sglang.linear",
@@ -77,7 +94,7 @@ SGLANG_TGEMM_VARIABLE = "SGLANG_USE_ROCM_AITER_TGEMM"
 """SGLang's own switch for that seam. Set either way, it is the user's choice."""
 
 DIFFUSERS_ATTENTION = (DIFFUSERS_DISPATCH, DIFFUSERS_DIRECT)
-NATIVE_ATTENTION = (*DIFFUSERS_ATTENTION, TRANSFORMERS_SDPA, VLLM_VISION_SDPA)
+NATIVE_ATTENTION = (*DIFFUSERS_ATTENTION, TRANSFORMERS_SDPA, VLLM_VISION_SDPA, SGLANG_SDPA)
 
 PLUMBING = (
     Seam(

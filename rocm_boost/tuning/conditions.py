@@ -77,9 +77,13 @@ def paused(reason: str) -> Iterator[None]:
         _pauses.remove(reason)
 
 
-def bad_moment() -> str | None:
+def is_paused() -> bool:
+    return bool(_pauses)
+
+
+def bad_moment(*, despite_pause: bool = False) -> str | None:
     """Why no trial may run just now. Cheap, and never waits for the GPU."""
-    if _pauses:
+    if _pauses and not despite_pause:
         return _pauses[-1]
     if sys.modules["torch"].are_deterministic_algorithms_enabled():
         return "torch is in deterministic mode"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rocm_boost import log, settings
 from rocm_boost.hardware import devices
 from rocm_boost.hardware.devices import Device
-from rocm_boost.tuning import conditions, results, store
+from rocm_boost.tuning import conditions, results, store, toolchain
 from rocm_boost.tuning.race import Race
 from rocm_boost.tuning.results import STOCK, Key, Result, Timing, Way
 
@@ -42,6 +42,9 @@ class Call(Protocol):
     def slice_if_oversized(self, free_bytes: int) -> Call | None:
         """Part of the call to check candidates on, if the stock call cannot fit in memory."""
 
+    def slice_under_repair(self, free_bytes: int) -> Call | None:
+        """The same, if the repair costs too much to race."""
+
 
 Runner = Callable[[Any], Any]
 
@@ -63,22 +66,34 @@ class Trial:
         ways: Mapping[Way, Callable[[], Runner]],
         incumbent: Way,
         lean: frozenset[Way],
+        *,
+        repaired: bool = False,
     ) -> None:
         """`ways` builds the runner of STOCK and of each candidate, most promising first.
 
-        `lean` are those that need far less memory than an unfused stock call.
+        `lean` are those that need far less memory than an unfused stock call. With `repaired`,
+        STOCK is a repair.
         """
         self.key, self._device, self._example = key, device, example
         self._ways, self._incumbent, self._lean = ways, incumbent, lean
+        self._repaired = repaired
         self._record = Result(key)
+        self._unrunnable: set[Way] = set()
+        """Candidates that need a Triton that cannot start. They use up no place in the race."""
         self._is_on_record = self._is_alone = False
         self._start = 0.0
+
+    @property
+    def spares_a_repair(self) -> bool:
+        """Whether it could save the memory and time of a repair, by a check on a slice."""
+        return self._repaired and bool(self._lean)
 
     def settle(self, call: Call) -> Result:
         """The answer for this class: another process's, or a new one. May raise Postponed."""
         free = devices.free_memory(self._device.index)
         # Checking a slice is quick and saves the program, so no budget or lock stops it.
-        part = call.slice_if_oversized(free) if self._lean else None
+        take_slice = call.slice_under_repair if self._repaired else call.slice_if_oversized
+        part = take_slice(free) if self._lean else None
         if part is None and not conditions.time_is_left():
             raise OutOfTime("this process has spent its time for trials")
         if part is None and call.race_bytes() + _COMPARISON_BYTES > free:
@@ -147,19 +162,24 @@ class Trial:
         return winner
 
     def _first_right(self, part: Call) -> Way:
-        """The stock call would run out of memory, so any candidate that is right will do."""
+        """The stock call would not fit, or would take very long, so any right candidate will do."""
         _, reference = self._reference(part)
         for way in self._candidates():
             if way in self._lean and self._check(way, part, reference):
                 return way
+        if self._repaired:  # The repair takes it in pieces.
+            return STOCK
         raise Postponed("the stock call does not fit in memory, and nothing can replace it")
 
-    def _candidates(self) -> list[Way]:
+    def _candidates(self) -> Iterator[Way]:
         dropped = self._record.dropped
         if settings.current.tuning:  # The cause of a failure, a missing compiler say, may be gone.
             dropped = {way: t for way, t in dropped.items() if t.outcome != results.FAILED}
-        ways = [way for way in self._ways if way != STOCK and way not in dropped]
-        return ways if settings.current.tuning else ways[:MAX_CANDIDATES]
+        places = len(self._ways) if settings.current.tuning else MAX_CANDIDATES
+        for way in self._ways:
+            if places and way != STOCK and way not in dropped:
+                yield way
+                places -= way not in self._unrunnable
 
     def _reference(self, call: Call) -> tuple[Runner, Tensor]:
         from rocm_boost.ops import compare
@@ -189,6 +209,10 @@ class Trial:
         except Exception as error:
             if devices.is_out_of_memory(error):
                 raise
+            if toolchain.is_to_blame(error):
+                self._unrunnable.add(way)
+                self._note(way, results.SKIPPED)
+                return None
             self._drop(way, results.FAILED, log.summary(error))
             self._synchronize()  # If it has ruined the GPU's context, the others are not to blame.
             return None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import threading
 import warnings
 
 import torch
@@ -73,16 +74,22 @@ def assert_same_gradients(output, expected, inputs):
         assert_close(found, wanted)
 
 
+def is_launch_check():
+    return threading.current_thread().name.startswith("rocm-boost")
+
+
 @contextlib.contextmanager
 def fused_kernel(replacement=None):
     """Yields each query that reaches torch's fused CPU kernel, whoever calls it and however.
 
-    `replacement(query)` may return an output in the kernel's place, or raise.
+    `replacement(query)` may return an output in the kernel's place, or raise. Only it sees the
+    package's own check that the kernel launches.
     """
     real, queries = torch.library.get_kernel(f"aten::{FUSED}", "CPU"), []
 
     def kernel(keys, query, *args, **kwargs):
-        queries.append(query)
+        if not is_launch_check():
+            queries.append(query)
         if replacement and (output := replacement(query)) is not None:
             batch, heads, tokens, _ = query.shape
             return output, torch.zeros(batch, tokens, heads).transpose(1, 2)

@@ -222,6 +222,7 @@ def test_an_exported_program_holds_no_op_of_ours_and_keeps_a_repair(head_dim, st
         )
     operations = " ".join(str(node.target) for node in program.graph.nodes)
     assert "rocm_boost" not in operations
+    assert "empty" not in operations
     assert ("scaled_dot_product" in operations) == (head_dim == 32)
     longer = tensors(head_dim, queries=40, grad=True)
     output, expected = program.module()(*longer), reference(*longer)

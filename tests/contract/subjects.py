@@ -92,6 +92,7 @@ def our_objects():
         f"{place}{key}"
         for place, namespace in _namespaces()
         for key, value in namespace.items()
-        if (type(value) in (FunctionType, ModuleType) and "_self_rocm_boost" in vars(value))
+        if (type(value) is FunctionType and "_self_rocm_boost" in vars(value))
+        or (type(value).__name__ == "ModuleView" and not key.startswith("_rocm_boost"))
         or issubclass(type(value), getattr(sys.modules.get("wrapt"), "ObjectProxy", ()))
     ]

@@ -76,7 +76,9 @@ def bad_override(findings: Findings) -> Iterator[Advice]:
 
 
 def _repairs(arch: str) -> set[str]:
-    return {p.name for p in PATCHES if p.repair and any(arch in site.gate for site in p.sites)}
+    return {
+        p.name for p in PATCHES if p.mends_output and any(arch in site.gate for site in p.sites)
+    }
 
 
 def no_gpu(findings: Findings) -> Iterator[Advice]:
@@ -101,6 +103,13 @@ def unusable_gpus(findings: Findings) -> Iterator[Advice]:
             others = _only_the_good(here)
             remedy = f"Hide it with {others}." if others else f"{_INSTALL}, and check the driver."
             yield Advice("unusable-gpu", f"torch cannot use {card}: {gpu.error}.", remedy)
+        elif error := here.launch_errors.get(gpu.index):
+            yield Advice(
+                "fused-attention",
+                f"torch's fused attention does not launch on {card}: {error}. attention-fallback "
+                "runs the hosts' calls without it, more slowly; other code will crash.",
+                f"{_INSTALL}, with its kernel images.",
+            )
         elif here.attention.get(gpu.index) == probe.WRONG:
             yield Advice(
                 "wrong-attention",

@@ -54,7 +54,7 @@ def failed_patches(findings: Findings) -> Iterator[Advice]:
 def missed_repairs(findings: Findings) -> Iterator[Advice]:
     states = {(p["name"], s["name"]): s["state"] for p in findings.patches for s in p["sites"]}
     for patch in PATCHES:
-        for site in patch.sites if patch.repair else ():
+        for site in patch.sites if patch.mends_output else ():
             host, cards = site.seam.host, sorted(site.gate & findings.machine.archs)
             is_unsupported = states[patch.name, site.seam.name] == State.UNSUPPORTED
             if cards and is_unsupported and installed.folder(host):

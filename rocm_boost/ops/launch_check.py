@@ -1,0 +1,71 @@
+"""Does torch's fused attention launch on a card? Small enough to run inside a user's program."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from rocm_boost import log
+from rocm_boost.hardware import devices
+
+SDPA = torch._C._nn.scaled_dot_product_attention
+"""torch's own, whatever a program has put in `torch.nn.functional`."""
+PROBE_TOKENS = 128
+
+
+def backend_for(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool = False,
+    grouped: bool = False,
+) -> str:
+    """The backend that SDPA would pick, as in `flash` or `math`."""
+    try:
+        with torch._C._DisableTorchDispatch():
+            choice = torch._fused_sdp_choice(
+                query, key, value, mask, 0.0, causal, enable_gqa=grouped
+            )
+    except (RuntimeError, TypeError):  # The stock call will say why.
+        return "no backend"
+    return SDPBackend(choice).name.lower().removesuffix("_attention")
+
+
+def failing_backends(where: torch.device) -> dict[str, str]:
+    """Each fused backend that fails, with the cause. A check that cannot run blames none."""
+    current = torch.cuda.current_device() if where.type == "cuda" else devices.CPU
+    try:
+        # A new thread is outside the program's modes, tracers and autocast, and has its own
+        # record of the GPU's last error.
+        with ThreadPoolExecutor(1, "rocm-boost") as pool:
+            return pool.submit(_check, where, current).result()
+    except RuntimeError as error:
+        log.debug_once("launch check", "could not check fused attention: %s", log.summary(error))
+        return {}
+
+
+def _check(where: torch.device, current: int) -> dict[str, str]:
+    def is_all_ones(tensor: Tensor) -> bool:
+        # A failed launch may raise only at the next operation.
+        return bool((tensor - 1).abs().max() < 0.1)
+
+    with torch.cuda.device(current):  # torch picks a backend for the current device.
+        ones = torch.ones(1, 2, PROBE_TOKENS, 64, dtype=torch.float16, device=where)
+        is_all_ones(ones)  # If this raises, attention is not to blame.
+        # A mask steers SDPA from one fused backend to the other.
+        masks = (ones.new_zeros(1, 1, PROBE_TOKENS, PROBE_TOKENS), None)
+        backends = {backend_for(ones, ones, ones, mask): mask for mask in masks}
+        failures = {}
+        for backend in backends.keys() - {"math", "no backend"}:
+            try:
+                if not is_all_ones(SDPA(ones, ones, ones, backends[backend])):
+                    failures[backend] = "its output is wrong"
+            except RuntimeError as error:
+                if devices.is_out_of_memory(error):
+                    raise
+                failures[backend] = log.summary(error)
+        return failures

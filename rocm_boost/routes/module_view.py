@@ -1,0 +1,45 @@
+"""A module's twin that differs in one attribute, for a host to hold in the module's place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rocm_boost.patching.swaps import MARK
+
+_OWN = frozenset({MARK, "__dict__"})  # Dynamo looks in `__dict__` first, and would miss the view.
+
+
+def module_view(
+    real: ModuleType, name: str, wrap: Callable[[Any], Any], unwrap: Callable[[Any], Any]
+) -> ModuleType:
+    """`real`, with its attribute `name` read through `wrap` and written through `unwrap`.
+
+    A star import hands the view to the program, so it keeps nothing of its own: every read and
+    write goes to `real`. It is a module, as `torch.compile` and `torch.jit.script` require.
+    """
+
+    class ModuleView(ModuleType):
+        def __getattribute__(self, attribute: str) -> Any:
+            if attribute == name:
+                return wrap(getattr(real, name))
+            return (
+                super().__getattribute__(attribute)
+                if attribute in _OWN
+                else getattr(real, attribute)
+            )
+
+        def __setattr__(self, attribute: str, value: Any) -> None:
+            if attribute in _OWN:
+                super().__setattr__(attribute, value)
+            else:
+                setattr(real, attribute, unwrap(value) if attribute == name else value)
+
+        def __delattr__(self, attribute: str) -> None:
+            delattr(real, attribute)
+
+        def __dir__(self) -> list[str]:
+            return dir(real)
+
+    return ModuleView(real.__name__)
