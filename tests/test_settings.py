@@ -50,6 +50,52 @@ def test_enable_1_forces_nothing():
     assert (read(enable="1").enabled, "is on without it" in problem) == (set(), True)
 
 
+def test_enable_0_says_how_to_switch_the_package_off():
+    (problem,) = read(enable="0").problems
+    assert (read(enable="0").disabled, "ROCM_BOOST_DISABLE=all" in problem) == (set(), True)
+
+
+def test_enable_all_does_not_slow_every_call_with_the_fallback():
+    assert read(enable="all").enabled == set(NAMES) - {"attention-fallback"}
+    assert read(enable="all,attention_fallback").enabled == set(NAMES)
+
+
+@pytest.mark.parametrize("text", ["gemm on", "1,gemm", "gemm; yes", "gemm off"])
+def test_a_yes_or_no_counts_only_as_the_whole_value(text):
+    chosen = read(disable=text)
+    (problem,) = chosen.problems
+    assert (chosen.disabled, "in a list of patch names" in problem) == ({"gemm"}, True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "text"),
+    [
+        ("disable", "gemm"),
+        ("disable", '"1"'),
+        ("disable", ""),
+        ("enable", "chunking"),
+        ("set", "chunking.rows=64"),
+        ("arch", "gfx1151"),
+        ("log", "info"),
+    ],
+)
+def test_a_trailing_comment_changes_nothing(variable, text):
+    assert read(**{variable: f"{text}  # slow on all 1 of my cards"}) == read(**{variable: text})
+
+
+def test_a_folder_may_have_a_hash_in_its_name():
+    assert read(home="/data/#1").home == "/data/#1"
+
+
+@pytest.mark.parametrize("value", ["1,024", "1 024", "1;024", "1,5"])
+def test_no_fragment_of_a_number_is_applied(value):
+    chosen = read(set=f"chunking.rows={value},chunking.heads=4")
+    (problem,) = chosen.problems
+    assert chosen.set_for("chunking") == {"heads": 4}
+    assert f"rows={value}" in problem
+    assert "no comma or space" in problem
+
+
 def test_values_are_read():
     chosen = read(
         set='"Chunking.Rows = 1024; unified_tile.block-m=64 gemm.backend=Triton,trial.seconds=0.5"',

@@ -1,12 +1,14 @@
 """A float64 reference, a spy on torch's fused kernel, and a count of allocations."""
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
 import warnings
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.profiler import ProfilerActivity, profile
 
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
@@ -79,27 +81,72 @@ def is_launch_check():
 
 
 @contextlib.contextmanager
+def _overriding(kernels):
+    """Replaces CPU kernels by name. Each replacement gets the real one as its first argument."""
+
+    def bound(kernel, name):
+        real = torch.library.get_kernel(f"aten::{name}", "CPU")
+        return lambda keys, *a, **k: kernel(functools.partial(real.call_boxed, keys), *a, **k)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That a kernel is being overridden.
+            for name, kernel in kernels.items():
+                library.impl(name, bound(kernel, name), "CPU", with_keyset=True)
+        yield
+
+
+@contextlib.contextmanager
 def fused_kernel(replacement=None):
     """Yields each query that reaches torch's fused CPU kernel, whoever calls it and however.
 
     `replacement(query)` may return an output in the kernel's place, or raise. Only it sees the
     package's own check that the kernel launches.
     """
-    real, queries = torch.library.get_kernel(f"aten::{FUSED}", "CPU"), []
+    queries = []
 
-    def kernel(keys, query, *args, **kwargs):
+    def kernel(real, query, *args, **kwargs):
         if not is_launch_check():
             queries.append(query)
         if replacement and (output := replacement(query)) is not None:
             batch, heads, tokens, _ = query.shape
             return output, torch.zeros(batch, tokens, heads).transpose(1, 2)
-        return real.call_boxed(keys, query, *args, **kwargs)
+        return real(query, *args, **kwargs)
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That a kernel is being overridden.
-            library.impl(FUSED, kernel, "CPU", with_keyset=True)
+    with _overriding({FUSED: kernel}):
         yield queries
+
+
+@contextlib.contextmanager
+def kernel_that_does_not_launch():
+    """As on some gfx1201 builds: the thread's next operation raises, and not SDPA itself."""
+    thread = threading.local()
+
+    def launch(query):
+        garbage = torch.full_like(query, math.nan)
+        thread.has_error = True
+        return garbage
+
+    def next_operation(real, *args, **kwargs):
+        if vars(thread).pop("has_error", False):
+            raise RuntimeError("HIP error: invalid argument\nCompile with `TORCH_USE_HIP_DSA`.")
+        return real(*args, **kwargs)
+
+    operations = dict.fromkeys(("abs", "mm", "addmm", "bmm"), next_operation)
+    with fused_kernel(launch) as queries, _overriding(operations):
+        yield queries
+
+
+def no_fused_kernel(machine, bytes_per_score=8):
+    """As on RDNA 2: torch's choice is its math kernel, whose scores must fit in the free memory."""
+
+    def math_kernel(real, query, key, *args, **kwargs):
+        if bytes_per_score * math.prod(query.shape[:-1]) * key.size(-2) > machine.free_bytes:
+            raise torch.OutOfMemoryError("HIP out of memory")
+        return real(query, key, *args, **kwargs)
+
+    choice = int(SDPBackend.MATH)
+    return _overriding({"_fused_sdp_choice": lambda *_, **__: choice, FUSED: math_kernel})
 
 
 def faulty_kernel():

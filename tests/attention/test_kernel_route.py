@@ -1,14 +1,16 @@
 """attention-kernel, as the shared route serves it."""
 
+import functools
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from tests.attention import hosts
 from tests.attention.support import Graphs, assert_close, compiled, reference, tensors
-from tests.rig.boost import boosted
+from tests.rig.boost import boosted, no_limits
 from tests.rig.rocm_torch import rocm_torch
 
 KERNEL = "attention-kernel"
@@ -52,6 +54,18 @@ def test_the_same_shape_follows_each_calls_own_flags(make):
         for options in ({}, {"is_causal": True}, {"scale": 0.5}, {}):
             assert_right(hosts.direct(*inputs, **options), inputs, **options)
     assert boost.calls(KERNEL) == 4
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("number", [torch.tensor, np.float32, np.float64])
+@pytest.mark.parametrize("patch", [KERNEL, "vision-attention", "chunking"])
+def test_a_scale_may_be_any_number_that_sdpa_takes(patch, number, prepare, make):
+    inputs, scale = make(72), number(0.25)
+    call = prepare if prepare is not compiled else functools.partial(compiled, fullgraph=False)
+    with boosted(enable=patch, set=f"{no_limits('chunking')},chunking.rows=8") as boost:
+        assert_right(call(hosts.direct)(*inputs, scale=scale), inputs, scale=0.25)
+    assert boost.warnings == []
+    assert boost.calls(patch) == 1 or (patch, prepare) == ("chunking", compiled)
 
 
 def test_what_it_cannot_do_stays_stock(make, device):

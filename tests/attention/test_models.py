@@ -153,6 +153,31 @@ def test_a_vae(build):
     assert boost.calls("wide-heads") > 0
 
 
+def gemma4():
+    config = transformers.Gemma4TextConfig(
+        vocab_size=32,
+        vocab_size_per_layer_input=32,
+        hidden_size=32,
+        hidden_size_per_layer_input=8,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
+    model = sharpened(transformers.Gemma4TextModel(config))
+    return model, lambda _: model(torch.arange(12)[None], use_cache=False)[0]
+
+
+def test_gemma_4_whose_global_layers_have_heads_of_512():
+    """ROCm/legacy-rocm-build#6601"""
+    model, run, exact = prepared(gemma4)
+    model.float()
+    assert run(torch.float32).isnan().any()
+    with boosted(arch="gfx1151") as boost:
+        assert_close(run(torch.float32), exact, slack=10)
+    assert boost.calls("wide-heads") == 1
+
+
 def test_a_compiled_transformers_model():
     """It spells the call `torch.nn.functional`, so Dynamo has to see through our `torch`."""
     model, run, exact = prepared(siglip)

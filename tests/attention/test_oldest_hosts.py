@@ -9,10 +9,12 @@ OLDEST = {host: rig.RELEASES[host][0] for host in ("diffusers", "transformers", 
 LACKING_FILES = {
     "test_qwen_image.py": "Qwen-Image-2.1 came with Diffusers 0.41",
     "test_context_parallel.py": "Diffusers 0.35 has no context parallelism",
+    "test_sglang.py": "SGLang needs newer ones, and its own oldest release has a run of its own",
 }
 LACKING_TESTS = {
     "test_models.py::test_a_vae[Hunyuan": "Diffusers 0.35 has neither of these VAEs",
     "test_models.py::test_a_compiled_block_that_spells_it_nn_functional": "nor that block",
+    "test_models.py::test_gemma_4": "Gemma 4 came with Transformers 5",
 }
 
 

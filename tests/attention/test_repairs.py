@@ -11,6 +11,10 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.overrides import TorchFunctionMode
 
+from rocm_boost import installed
+from rocm_boost.patches import PATCHES
+from rocm_boost.patching.records import Seam
+from rocm_boost.routes import seams
 from tests.attention import hosts
 from tests.attention.support import (
     assert_close,
@@ -68,6 +72,7 @@ CASES = {
         ("gfx1100", 512, torch.float32, "wide-heads"),
         ("gfx1103", 264, torch.float16, "wide-heads"),
         ("gfx1150", 384, torch.bfloat16, "wide-heads"),
+        ("gfx1170", 512, torch.bfloat16, "wide-heads"),
         ("gfx1151", 256, torch.bfloat16, None),
         ("gfx1030", 512, torch.bfloat16, None),
         ("gfx1201", 512, torch.bfloat16, None),
@@ -81,6 +86,15 @@ def test_gates(arch, head_dim, dtype, patch, faulty):
     assert len(faulty) == (0 if patch else 1)
 
 
+@pytest.mark.parametrize("patch", [p for p in PATCHES if p.repair], ids=lambda patch: patch.name)
+def test_every_repair_is_at_every_attention_site_of_its_cards(patch):
+    known = {seam for seam in vars(seams).values() if isinstance(seam, Seam)}
+    of_attention = {seam for seam in known if ".attention:" in seam.installer}
+    assert {seam.host for seam in of_attention} == set(installed.SUPPORTED)
+    assert {site.seam for site in patch.sites} == of_attention
+    assert len({site.gate for site in patch.sites}) == 1
+
+
 @EITHER_WAY
 @pytest.mark.parametrize(("patch", "head_dim"), HEAD_DIMS.items())
 def test_enable_and_the_kill_switch(patch, head_dim, prepare):
@@ -92,10 +106,8 @@ def test_enable_and_the_kill_switch(patch, head_dim, prepare):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    ("call", "patch"),
-    [*((call, "vision-attention") for call in CALLERS), (hosts.direct, "wide-heads")],
-)
+@pytest.mark.parametrize("call", CALLERS)
+@pytest.mark.parametrize("patch", HEAD_DIMS)
 def test_output_and_gradients_match_float64(call, patch, case):
     shape, options = CASES[case]
     inputs = tensors(HEAD_DIMS[patch], grad=True, **shape)

@@ -4,8 +4,16 @@ import pytest
 import torch
 from vllm.v1.attention.ops import vit_attn_wrappers
 
-from tests.attention.support import assert_close, compiled, reference, tensors
+from tests.attention.support import (
+    assert_close,
+    compiled,
+    faulty_kernel,
+    kernel_that_does_not_launch,
+    reference,
+    tensors,
+)
 from tests.rig.boost import boosted
+from tests.rig.rocm_torch import rocm_torch
 
 BOUNDS = [0, 13, 20]
 
@@ -39,6 +47,17 @@ def test_the_repair_and_its_kill_switch_work_behind_the_op(prepare, faulty):
     assert boost.calls("vision-attention") == 2
     with boosted(arch="gfx1151", disable="vision-attention"):
         assert call(*inputs).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("patch", "head_dim", "fault"),
+    [("wide-heads", 288, faulty_kernel), ("attention-fallback", 64, kernel_that_does_not_launch)],
+)
+def test_the_other_repairs(patch, head_dim, fault):
+    inputs = tensors(head_dim, batch=1)
+    with rocm_torch("gfx1151"), fault(), boosted() as boost:
+        assert_close(two_images(*inputs), expected(inputs))
+    assert boost.calls(patch) == 2
 
 
 def test_our_kernel_takes_each_image(device):

@@ -1,7 +1,9 @@
 """Which backend takes SGLang's linear layers, and what happens when one fails."""
 
+import gc
 import importlib
 import sys
+import weakref
 
 import pytest
 import torch
@@ -83,6 +85,17 @@ def test_a_failing_aiter_gives_one_warning_and_stock_from_there_on(host, aiter, 
         assert "told to fail" in warning
         assert len(aiter.calls) == (step == "call")
         assert (boost.calls("gemm"), status()["state"]) == (0, "failed")
+
+
+def test_a_failed_import_of_aiter_does_not_keep_the_model_alive(host, aiter, monkeypatch):
+    monkeypatch.setenv("RIG_AITER_FAIL", "import")
+    layer = Linear(host)
+    weight = weakref.ref(layer.weight)
+    with boosted(**RULE) as boost:
+        layer(layer.input(5))
+        del layer
+        gc.collect()
+        assert (len(boost.warnings), weight()) == (1, None)
 
 
 def test_trials_try_a_broken_aiter_once_and_say_so(host, aiter, ours, monkeypatch):

@@ -32,7 +32,8 @@ def test_last_vllm_with_wide_tiles():
 def test_oldest_sglang():
     gemm = [HERE.parent / f"gemm/test_{name}.py" for name in ("backends", "guards", "compiled")]
     hosts = {"sglang": rig.RELEASES["sglang"][0]}
-    rig.run_pytest(GATES, OWN, TILES, *gemm, args=["-k", "sglang or gemm"], hosts=hosts)
+    files = (GATES, OWN, TILES, *gemm, HERE.parent / "attention/test_sglang.py")
+    rig.run_pytest(*files, args=["-k", "sglang or gemm"], hosts=hosts)
 
 
 @pytest.mark.parametrize(

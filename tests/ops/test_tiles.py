@@ -7,14 +7,17 @@ import pytest
 
 from rocm_boost.hardware import architectures
 from rocm_boost.ops import tiles
+from rocm_boost.tuning import toolchain
 from tests import rig
+from tests.rig.releases import OLDEST_TRITON
 
 TARGETS = [*sorted(set(architectures.FAMILIES.values())), "NVIDIA", ""]
 
 
-def compiling(program):
+def compiling(program, **hosts):
     """Run source text where Triton compiles, and parse the JSON that it prints."""
-    return rig.run(program, env={"TRITON_INTERPRET": None}, card=None, timeout=600).json
+    variables = {"TRITON_INTERPRET": None}
+    return rig.run(program, env=variables, hosts=hosts, card=None, timeout=600).json
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,35 @@ def test_every_amd_tile_compiles_and_fits_shared_memory():
     """)
     assert len(rows) > 20
     assert [line for line, problems in rows if problems] == []
+
+
+def test_the_oldest_supported_triton_compiles_every_form_of_our_kernels():
+    program = """
+        import json, torch, triton
+        from benchmarks.amd_compile import compile_for
+        from benchmarks.kernel_assembly import gemm_rows
+        from rocm_boost.hardware.architectures import family
+        from rocm_boost.ops import attention, tiles
+
+        def attend(arch, dim, dtype, causal, packed):
+            x = torch.empty((300, 2, dim) if packed else (1, 2, 300, dim), dtype=dtype)
+            spans = (torch.zeros(2, dtype=torch.int32),) * 4 if packed else None
+            tile = tiles.attention_tiles(family(arch), dim)[0]
+            band = attention.band(causal, (None, None))
+            launch = attention.plan(x, x, x, x, spans, 300, 0.1, *band, tile, family(arch))
+            return compile_for(arch, launch.kernel, *launch.args, **launch.options)
+
+        figures = []
+        for arch in ("gfx1151", "gfx1201", "gfx942"):
+            figures.append(attend(arch, 72, torch.bfloat16, False, False))
+            figures.append(attend(arch, 128, torch.float16, True, True))
+            figures += [row.figures for row in gemm_rows(arch)]
+        print(json.dumps([triton.__version__, [kernel.loop_matrix for kernel in figures]]))
+    """
+    version, matrix_instructions = compiling(program, triton=OLDEST_TRITON)
+    assert version == "{}.{}.0".format(*toolchain.OLDEST)
+    assert len(matrix_instructions) == 9
+    assert all(matrix_instructions)
 
 
 def test_lengths_select_no_compiled_variant_on_amd():

@@ -20,6 +20,7 @@ from tests.attention.support import (
 
 DTYPES = st.sampled_from(list(TOLERANCE))
 ROWS = st.sampled_from([None, 1, 3, 8, 512])
+SCORES = st.sampled_from([None, 1, 40, 300, 2000])
 
 
 @st.composite
@@ -42,11 +43,11 @@ def calls(draw, dtypes=DTYPES):
 
 
 @settings(max_examples=200)
-@given(calls(), ROWS)
-def test_output_is_float64s_within_one_rounding(call, rows):
+@given(calls(), ROWS, SCORES)
+def test_output_is_float64s_within_one_rounding(call, rows, scores):
     inputs, mask, options = call
     with torch.no_grad():
-        output = unfused_attention(*inputs, mask, 0.0, *options, rows=rows)
+        output = unfused_attention(*inputs, mask, 0.0, *options, rows=rows, scores=scores)
         expected = reference(*inputs, mask, *options)
     assert output.dtype == inputs[0].dtype
     rounding = torch.finfo(output.dtype).eps / 2
@@ -54,10 +55,11 @@ def test_output_is_float64s_within_one_rounding(call, rows):
     torch.testing.assert_close(output.double(), expected, rtol=rounding, atol=slack)
 
 
-@given(calls(st.just(torch.float64)), ROWS)
-def test_gradients_are_float64s(call, rows):
+@given(calls(st.just(torch.float64)), ROWS, SCORES, st.booleans())
+def test_gradients_are_float64s(call, rows, scores, recompute):
     inputs, mask, options = call
-    output = unfused_attention(*inputs, mask, 0.0, *options, rows=rows)
+    pieces = {"rows": rows, "scores": scores, "recompute": recompute}
+    output = unfused_attention(*inputs, mask, 0.0, *options, **pieces)
     expected = reference(*inputs, mask, *options)
     torch.testing.assert_close(gradients(output, inputs), gradients(expected, inputs))
 
@@ -105,3 +107,9 @@ def test_memory_at_a_32nd_of_a_2048_pixel_decode_is_under_a_32nd_of_a_gibibyte(o
     inputs = tensors(512, queries=2048, batch=1, heads=1)
     peak = peak_bytes(lambda: unfused_attention(*inputs, **options))
     assert peak - inputs[0].nbytes < 2**30 / 32
+
+
+def test_many_heads_are_taken_a_few_at_a_time():
+    inputs = tensors(64, queries=1024, batch=2, heads=16, kv_heads=8)
+    peak = peak_bytes(lambda: unfused_attention(*inputs, grouped=True, scores=2**18))
+    assert peak - inputs[0].nbytes < 24 * 2**18

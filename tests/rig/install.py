@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.rig.releases import RELEASES, TORCHVISION, folder
+from tests.rig.releases import OLDEST_TRITON, RELEASES, TORCHVISION, folder
 
 # What a release needs in its own folder: versions that the environment's would not stand in for.
 COMPANIONS = {
@@ -40,6 +40,7 @@ def install(name, version):
 if __name__ == "__main__":
     # SGLang needs torchvision, which breaks other hosts' imports wherever the rig is not active.
     install("torchvision", TORCHVISION)
+    install("triton", OLDEST_TRITON)
     for host, versions in RELEASES.items():
         for older in versions[:-1]:
             install(host, older)

@@ -46,6 +46,16 @@ def is_alive(pid):
         return False
 
 
+def test_a_card_whose_fused_attention_does_not_launch_is_not_written_off(desk):
+    """ROCm/TheRock#7992"""
+    report = json.loads(desk.run(STATUS, "gfx1201/no-launch", args=["--timeout", "200"]).stdout)
+    assert [(gpu["attention"], gpu["error"]) for gpu in report["gpus"]] == [("failed", None)]
+    assert "invalid argument. attention-fallback runs" in advice(report, "fused-attention")
+    assert not advice(report, "unusable-gpu")
+    states = {entry["name"]: entry["state"] for entry in report["patches"]}
+    assert (states["attention-fallback"], states["miopen"]) == ("on", "on")
+
+
 def test_every_card_is_reported_whatever_the_others_do(desk):
     cards = "gfx1101 gfx1100/crash-when-asked gfx1200/crash gfx1201/zeros gfx1102/full"
     done = desk.run(STATUS, cards, args=["--timeout", "200"])

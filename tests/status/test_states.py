@@ -21,6 +21,8 @@ pytestmark = pytest.mark.usefixtures("desk")
         ("gfx1151", {"vision-attention": "on", "wide-heads": "on", "kv-layout": "on"}),
         ("gfx1100", {"vision-attention": "off", "wide-heads": "on", "chunking": "trial"}),
         ("gfx1201", {"wide-heads": "off", "chunking": "on", "kv-layout": "trial"}),
+        ("gfx1171", {"wide-heads": "on", "chunking": "trial", "prefill-tile": "trial"}),
+        ("gfx1030", {"attention-fallback": "on", "wide-heads": "off", "chunking": "off"}),
         ("gfx942", {"wide-heads": "off", "chunking": "off", "attention-kernel": "off"}),
     ],
 )
