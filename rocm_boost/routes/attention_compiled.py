@@ -87,7 +87,8 @@ def route_traced(
     ).cast()
     if not opaque:  # Autograd, a random stream or an exporter must see each step.
         return call.unfused(rows=None)
-    options = (bool(is_causal), scale, bool(enable_gqa))
+    # SDPA also takes a tensor or a NumPy number, and a custom op does not.
+    options = (bool(is_causal), None if scale is None else float(scale), bool(enable_gqa))
     output: Tensor = _attention(*call.inputs(), call.mask, *options, seam)
     return output
 

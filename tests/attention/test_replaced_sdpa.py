@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from types import FunctionType
 
 import pytest
 import torch
@@ -114,7 +115,13 @@ def later_diffusers(monkeypatch):
     monkeypatch.setitem(
         registry._supported_arg_names, NATIVE, {"query", "key", "value", "attn_mask"}
     )
-    return functools.partial(monkeypatch.setitem, BACKENDS, NATIVE)
+    monkeypatch.setattr(attention_dispatch, "reshapes_3d_masks", reshapes_3d_masks, raising=False)
+
+    def define(function):
+        own = FunctionType(function.__code__, vars(attention_dispatch), None, function.__defaults__)
+        monkeypatch.setitem(BACKENDS, NATIVE, own)
+
+    return define
 
 
 # As many heads as batch entries, so that a mask that is read the wrong way raises nothing.

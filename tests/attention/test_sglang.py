@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +31,9 @@ NOT_FOR_AMD = r"sglang\.(multimodal_gen\.test|test|srt\.hardware_backend)\..+"
 
 
 def vae(name):
-    return importlib.import_module(f"{RUNTIME}.models.vaes.{name}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "sgl_kernel", mock.Mock())  # Compiled ops, which no test calls.
+        return importlib.import_module(f"{RUNTIME}.models.vaes.{name}")
 
 
 def backend(query, key, value):

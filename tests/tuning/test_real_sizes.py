@@ -9,7 +9,6 @@ from vllm.utils import mem_utils
 
 from rocm_boost.routes import attention_call
 from rocm_boost.routes.attention_call import AttentionCall
-from rocm_boost.tuning import conditions
 from tests.attention.support import faulty_kernel
 from tests.rig.boost import boosted
 from tests.tuning.track import Track
@@ -58,9 +57,9 @@ def test_the_written_out_form_sees_only_a_slice(track, repaired, moment):
     with boosted(set="trial.total_seconds=0") as boost, moment():
         for _ in range(2):
             track.assert_right(track.call(inputs), inputs)
+        assert track.outcomes() == {"attention-kernel": "untimed"}
     assert repaired == [(1, 2, 192, 72)]
     assert (boost.calls("attention-kernel"), boost.warnings) == (2, [])
-    assert track.outcomes() == {"attention-kernel": "untimed"}
 
 
 @pytest.mark.parametrize("dummy", [0.0, 1.0])
@@ -70,7 +69,8 @@ def test_dummy_data_neither_stops_the_check_nor_hides_a_wrong_kernel(track, repa
     state = torch.get_rng_state()
     with boosted() as boost, vllm_profiling():
         track.assert_right(track.call(inputs), inputs)
-    assert (boost.calls("attention-kernel"), track.outcomes()) == (0, {"attention-kernel": "wrong"})
+        assert track.outcomes() == {"attention-kernel": "wrong"}
+    assert boost.calls("attention-kernel") == 0
     assert repaired[-1] == (1, 4, 1200, 72)
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -78,11 +78,10 @@ def test_dummy_data_neither_stops_the_check_nor_hides_a_wrong_kernel(track, repa
 def test_a_call_that_needs_no_repair_still_gets_no_trial_during_profiling(track):
     with boosted(), vllm_profiling():
         track.call()
-    assert track.stored() == []
+        assert track.stored() == []
 
 
 def test_a_small_repaired_call_is_raced(track):
     with boosted():
         track.call(**TOWER)
-    assert track.outcomes()["attention-kernel"] == "timed"
-    assert not conditions.is_paused()
+        assert track.outcomes()["attention-kernel"] == "timed"

@@ -34,9 +34,10 @@ def test_a_missing_compiler_is_found_once_and_the_other_candidates_still_race(tr
             track.assert_right(track.call(inputs), inputs)
             launches += track.ran.count("kernel")
         assert "cl.exe" in patch(rocm_boost.status(), KERNEL)["reason"]
+        stored = track.stored()
     assert launches == 1
-    assert [result.choice.patch for result in track.stored()] == ["chunking"] * 3
-    assert "failed" not in {t.outcome for result in track.stored() for t in result.timings}
+    assert [result.choice.patch for result in stored] == ["chunking"] * 3
+    assert "failed" not in {timing.outcome for result in stored for timing in result.timings}
     (warning,) = boost.warnings
     assert "C compiler" in warning
 
