@@ -101,7 +101,9 @@ def test_suffixes_and_unknown_cards(name, arch, family):
         assert is_right(job)
         report = rocm_boost.status()
     assert (report["gpus"][0]["arch"], report["gpus"][0]["family"]) == (arch, family)
-    assert {(entry["state"], entry["calls"]) for entry in report["patches"]} == {("off", 0)}
+    states = {entry["name"]: (entry["state"], entry["calls"]) for entry in report["patches"]}
+    assert states.pop("attention-fallback") == ("on", 0)
+    assert set(states.values()) == {("off", 0)}
     assert boost.warnings == []
 
 

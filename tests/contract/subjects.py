@@ -11,7 +11,7 @@ from rocm_boost.patches import PATCHES
 from tests.rig.boost import BY_NAME, no_limits
 
 ARCH = "gfx942"
-"""No shipped rule covers it, so a patch runs only where a test enables it."""
+"""No shipped rule covers a healthy one, so a patch runs only where a test enables it."""
 NO_LIMITS = no_limits(*BY_NAME)
 WITH_SITES = [patch for patch in PATCHES if patch.sites]
 WITH_A_VARIABLE = [patch for patch in PATCHES if patch.variable]
@@ -78,12 +78,18 @@ def replaced(before):
         f"{place}{key}": old
         for place, now in _namespaces()
         for key, old in before.get(place, {}).items()
-        if now.get(key) is not old and (callable(old) or type(old) is ModuleType or _is_kernel(old))
+        if now.get(key) is not old and _is_code(old) and not _is_ours(key)
     }
 
 
-def _is_kernel(value):
-    return type(value).__module__.startswith(("triton", "rocm_boost"))
+def _is_code(value):
+    is_kernel = type(value).__module__.startswith(("triton", "rocm_boost"))
+    return callable(value) or type(value) is ModuleType or is_kernel
+
+
+def _is_ours(name):
+    """A global that we add to a host replaces nothing, and only our copy of its code reads it."""
+    return isinstance(name, str) and name.startswith("_rocm_boost")
 
 
 def our_objects():
@@ -93,6 +99,6 @@ def our_objects():
         for place, namespace in _namespaces()
         for key, value in namespace.items()
         if (type(value) is FunctionType and "_self_rocm_boost" in vars(value))
-        or (type(value).__name__ == "ModuleView" and not key.startswith("_rocm_boost"))
+        or (type(value).__name__ == "ModuleView" and not _is_ours(key))
         or issubclass(type(value), getattr(sys.modules.get("wrapt"), "ObjectProxy", ()))
     ]

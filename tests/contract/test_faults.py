@@ -16,6 +16,7 @@ from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
 from rocm_boost.patching import states, swaps
 from rocm_boost.tuning import sizes, store
+from tests.attention.support import kernel_that_does_not_launch
 from tests.contract import subjects
 from tests.contract.checks import TOLERANCE
 from tests.rig.boost import boosted
@@ -23,7 +24,7 @@ from tests.rig.rocm_torch import rocm_torch
 
 every_patch = pytest.mark.parametrize("patch", subjects.WITH_SITES, ids=subjects.name_of)
 every_variable = pytest.mark.parametrize("patch", subjects.WITH_A_VARIABLE, ids=subjects.name_of)
-REPAIRS = [patch for patch in PATCHES if patch.repair]
+REPAIRS = [patch for patch in PATCHES if patch.mends_output]
 RISK = "may be wrong"
 
 
@@ -158,7 +159,7 @@ def test_a_failing_step(patch, step, monkeypatch):
                 assert replaced_by_patches(objects) == []
     (warning,) = boost.warnings
     assert "injected" in warning
-    assert (RISK in warning or "without repairs" in warning) or not patch.repair
+    assert (RISK in warning or "without repairs" in warning) or not patch.mends_output
     assert subjects.replaced(objects) == {}
 
 
@@ -167,13 +168,15 @@ def test_a_failing_store(patch, monkeypatch):
     """Only a decision that is not forced reads the store, and a repair never needs it."""
     witness = Witness.of(patch)
     card = min(patch.sites[0].gate) if patch.repair else subjects.ARCH
+    fault = kernel_that_does_not_launch() if patch.rescue else contextlib.nullcontext()
     monkeypatch.setattr(store.Store, "load", fail)
     monkeypatch.setattr(sizes, "MIN_FLOPS", 0)
     monkeypatch.setattr(sizes, "MIN_MATRIX_ROWS", 0)
-    with rocm_torch(card), alone(patch, arch=None, enable=None) as boost:
+    with rocm_torch(card), fault, alone(patch, arch=None, enable=None) as boost:
         if patch.repair:
             assert subjects.error_of(witness.job.run(), witness.job.reference()) < TOLERANCE
-            assert (boost.calls(patch.name), boost.warnings) == (1, [])
+            assert (boost.calls(patch.name), len(boost.warnings)) == (1, patch.rescue)
+            assert "injected" not in str(boost.warnings)
         else:
             assert witness.gives_stock()
             (warning,) = boost.warnings
@@ -284,7 +287,7 @@ def test_a_seam_that_has_moved(patch, change, monkeypatch):
                 prefix = f"{module.__name__}:"
                 assert [p for p in subjects.replaced(objects) if p.startswith(prefix)] == []
                 assert seam.name != witness.seam or witness.gives_stock()
-        assert [RISK in warning for warning in boost.warnings] == [True] * patch.repair
+        assert [RISK in warning for warning in boost.warnings] == [True] * patch.mends_output
 
 
 @pytest.mark.parametrize("patch", REPAIRS, ids=subjects.name_of)

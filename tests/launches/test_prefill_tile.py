@@ -36,7 +36,8 @@ def test_vllm_upstream_is_predicted_before_any_launch():
     with boosted(arch="gfx1201"):
         assert hosts.site_state(NAME, ENCODER) == ("on" if narrowing() else "upstream")
         text = "upstream" if hosts.since("vllm", "0.35") else "trial"
-        assert hosts.site_state(NAME, TEXT) == text
+        is_the_default = hosts.since("vllm", "0.26")
+        assert hosts.site_state(NAME, TEXT) == (text if is_the_default else "off")
 
 
 def test_vllm_gate_is_rdna_3_and_later():

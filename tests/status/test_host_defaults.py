@@ -8,21 +8,19 @@ from tests import rig
 from tests.rig.boost import boosted, no_limits
 from tests.status.desk import patch, site, status_on
 
-pytestmark = pytest.mark.usefixtures("desk")
-ACTIVE = ("on", "trial", "upstream")
-
 ASK_VLLM = """
     import json, torch, rocm_boost
 
     report = rocm_boost.status()
-    from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+    import vllm.config
     from vllm.platforms.rocm import RocmPlatform
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
-        model = AttentionSelectorConfig(128, torch.bfloat16, "auto", 16)
-        text = RocmPlatform.get_attn_backend_cls(None, model)
-        vision = RocmPlatform.get_vit_attn_backend(72, torch.bfloat16).name
+    # As no engine is built: the user has chosen nothing.
+    vllm.config.get_current_vllm_config = vllm.config.get_current_vllm_config_or_none
+    model = AttentionSelectorConfig(128, torch.bfloat16, "auto", 16)
+    text = RocmPlatform.get_attn_backend_cls(None, model)
+    vision = RocmPlatform.get_vit_attn_backend(72, torch.bfloat16).name
     print(json.dumps([report, text, vision]))
 """
 
@@ -43,7 +41,7 @@ def test_it_agrees_with_vllms_own_choice_of_backends(vllm, card, tmp_path):
     }
     for place, is_reached in reached.items():
         state = site(report, *place)["state"]
-        assert state == "upstream" or (state in ACTIVE) == is_reached, place
+        assert state == "upstream" or (state in ("on", "trial")) == is_reached, place
 
 
 @pytest.mark.parametrize(
@@ -55,7 +53,7 @@ def test_it_agrees_with_vllms_own_choice_of_backends(vllm, card, tmp_path):
         ("gfx1250", "unified-tile", "off", "default here is ROCM_ATTN"),
     ],
 )
-def test_reasons(card, name, state, reason):
+def test_reasons(desk, card, name, state, reason):
     found = patch(status_on(card), name)
     assert (found["state"], reason in found["reason"]) == (state, True)
 
