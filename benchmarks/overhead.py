@@ -1,4 +1,4 @@
-"""What rocm-boost costs where it does nothing: at start-up, and on each call that it routes.
+"""What rocm-boost costs where it does nothing: at start-up, at import, and on each call.
 
 Run it in the test environment: `python -m benchmarks.overhead`. The calls go through the real
 hosts, with only the final kernel replaced by a function that returns at once, since a real
@@ -7,6 +7,7 @@ kernel's jitter would drown a microsecond.
 
 import contextlib
 import operator
+import os
 import platform
 import statistics
 import subprocess
@@ -48,8 +49,30 @@ def start_up() -> None:
     print(f"start-up: {modules[1] - modules[0]} modules, {statistics.median(extra) * 1e3:.2f} ms")
 
 
+IMPORT_MODELS = """
+import gc, time
+gc.disable()  # A collection takes longer than what is being measured, and comes at no fixed place.
+start = time.perf_counter()
+from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
+print(time.perf_counter() - start)
+"""
+
+
+def imports() -> None:
+    """Fresh processes take turns, with the hosts patched and not."""
+
+    def seconds(arch: str) -> float:
+        command, variables = [sys.executable, "-c", IMPORT_MODELS], {"ROCM_BOOST_ARCH": arch}
+        return float(subprocess.check_output(command, env=os.environ | variables))
+
+    rounds = [(seconds(""), seconds("gfx942")) for _ in range(15)]
+    extra = statistics.median(patched - stock for stock, patched in rounds)
+    print(f"importing three Diffusers models: {min(rounds)[0]:.2f} s, and {extra:.3f} s more")
+
+
 @contextlib.contextmanager
 def instant_kernels() -> Iterator[None]:
+    """Enter it before any route is imported, or the stand-in would count as a program's SDPA."""
     import torch
     from triton.runtime import interpreter, jit
 
@@ -63,6 +86,7 @@ def instant_kernels() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in (
+            (torch._C._nn, "scaled_dot_product_attention", first),
             (torch.nn.functional, "scaled_dot_product_attention", first),
             (torch.nn.functional, "linear", first),
             (attention, "attention", first),
@@ -99,7 +123,6 @@ SITES = (
 
 
 def routing() -> None:
-    machine.enter()
     from rocm_boost import runtime, workloads
     from rocm_boost.patching import ledger
     from rocm_boost.settings import Settings
@@ -119,11 +142,10 @@ def routing() -> None:
             modes["taken"] = settings(ENABLE=patch, SET=no_limits(patch))
         times = {mode: [] for mode in modes}
         ledger.forget()
-        with instant_kernels():
-            for _ in range(ROUNDS):
-                for mode, chosen in modes.items():
-                    with runtime.using(chosen):
-                        times[mode].append(microseconds(job.run))
+        for _ in range(ROUNDS):
+            for mode, chosen in modes.items():
+                with runtime.using(chosen):
+                    times[mode].append(microseconds(job.run))
         if patch and ledger.calls(patch) != ROUNDS * SAMPLES * CALLS:
             sys.exit(f"{patch} did not take exactly the calls meant for it")
         # Neighbouring rounds are compared, because a shared machine's speed drifts.
@@ -135,4 +157,7 @@ def routing() -> None:
 if __name__ == "__main__":
     print(f"Python {platform.python_version()} on {platform.processor() or platform.machine()}")
     start_up()
-    routing()
+    imports()
+    machine.enter()
+    with instant_kernels():
+        routing()

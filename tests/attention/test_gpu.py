@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rocm_boost.patching import ledger
+from rocm_boost.tuning import conditions
 from rocm_boost.workloads.diffusers import qwen_attention
 from rocm_boost.workloads.inputs import Inputs
 from tests.attention import hosts
@@ -93,3 +95,59 @@ def test_our_kernel_needs_linear_memory_where_torch_would_use_its_math_kernel(de
     assert stock_extra > 4 * tokens**2
     assert extra < output.nbytes + 2 * MIB
     assert_ends_are_right(output, *inputs)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, torch.compile], ids=["eager", "inductor"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_masked_call_too_large_for_any_card_runs_in_pieces(dtype, prepare, device):
+    tokens = 2**17
+    inputs = tensors(32, queries=tokens, batch=1, heads=4, dtype=dtype, device=device)
+    seen = torch.arange(tokens, device=device)[None, None, None] < tokens - 9
+    with sdpa_kernel(SDPBackend.MATH):
+        with pytest.raises(torch.OutOfMemoryError):
+            hosts.direct(*inputs, attn_mask=seen)
+        with boosted(arch="gfx1030") as boost:
+            call = prepare(hosts.direct)
+            output, extra = with_peak(lambda: call(*inputs, attn_mask=seen))
+    assert (boost.calls("attention-fallback"), boost.warnings) == (2, [])
+    assert extra < 1024 * MIB
+    assert_ends_are_right(output, inputs[0], *(tensor[:, :, :-9] for tensor in inputs[1:]))
+
+
+def test_the_fallback_keeps_within_a_programs_own_memory_limit(device):
+    inputs = tensors(128, queries=4096, batch=1, heads=32, device=device)
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 256 * MIB
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with boosted(arch="gfx1030") as boost, sdpa_kernel(SDPBackend.MATH):
+            output = hosts.transformers(*inputs)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (boost.calls("attention-fallback"), boost.warnings) == (1, [])
+    assert_ends_are_right(output, *inputs)
+
+
+def test_a_healthy_card_passes_the_launch_check_and_stays_stock(device):
+    inputs = tensors(64, queries=4096, device=device)
+    stock = hosts.direct(*inputs)
+    with boosted(arch="gfx942") as boost:
+        assert torch.equal(hosts.direct(*inputs), stock)
+        assert list(ledger.launch_failures.values()) == [{}]
+    assert (boost.calls("attention-fallback"), boost.warnings) == (0, [])
+
+
+def test_our_kernel_serves_the_vision_tower_that_vllm_profiles(device):
+    """vllm-project/vllm#27706"""
+    from vllm.v1.attention.ops.vit_attn_wrappers import torch_sdpa_wrapper
+
+    inputs = tensors(72, queries=65536, batch=1, heads=16, device=device)
+    hosts.direct(*tensors(8, dtype=torch.float64, device=device))  # Starts the BLAS library.
+    bounds = torch.tensor([0, 65536])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with boosted(arch="gfx1151") as boost, conditions.paused("vLLM is profiling memory"):
+        output = torch_sdpa_wrapper(*(t.transpose(1, 2) for t in inputs), None, bounds)
+    assert boost.calls(KERNEL) == 1
+    assert torch.cuda.max_memory_allocated() - before < 3 * output.nbytes
+    assert_ends_are_right(output.transpose(1, 2), *inputs)
