@@ -50,12 +50,12 @@ def test_a_first_call_in_graph_capture_runs_no_trial():
     assert_right(output, job)
 
 
-def test_a_score_matrix_too_large_for_any_card_gives_an_output_and_not_an_error():
+def test_a_score_matrix_too_large_for_any_card_gives_an_output_even_without_the_fallback():
     from diffusers.models.attention_dispatch import dispatch_attention_fn
 
     query, key, value = torch.randn(3, 1, 2**17, 4, 64, device="cuda", dtype=torch.float16)
     expected = dispatch_attention_fn(query[:, -64:], key, value)
-    with boosted(arch="gfx1100"), sdpa_kernel(SDPBackend.MATH):
+    with boosted(arch="gfx1100", disable="attention-fallback"), sdpa_kernel(SDPBackend.MATH):
         output = dispatch_attention_fn(query, key, value)
         (result,) = store.current().load().values()
     assert [timing.outcome for timing in result.timings] == ["untimed"]

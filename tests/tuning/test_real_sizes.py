@@ -9,7 +9,7 @@ from vllm.utils import mem_utils
 
 from rocm_boost.routes import attention_call
 from rocm_boost.routes.attention_call import AttentionCall
-from tests.attention.support import faulty_kernel
+from tests.attention.support import faulty_kernel, kernel_that_does_not_launch, no_fused_kernel
 from tests.rig.boost import boosted
 from tests.tuning.track import Track
 
@@ -85,3 +85,19 @@ def test_a_small_repaired_call_is_raced(track):
     with boosted():
         track.call(**TOWER)
         assert track.outcomes()["attention-kernel"] == "timed"
+
+
+def test_our_kernel_stands_in_where_there_is_no_fused_kernel_and_no_room(monkeypatch):
+    with Track(monkeypatch).running("gfx1101") as track, no_fused_kernel(track.machine):
+        track.machine.free_bytes, inputs = 40 * 2**20, track.inputs(**TOWER)
+        with boosted() as boost, vllm_profiling():
+            track.assert_right(track.call(inputs), inputs)
+    assert (boost.calls("attention-kernel"), boost.calls("attention-fallback")) == (1, 1)
+
+
+def test_our_kernel_races_the_fallback_where_the_fused_kernel_does_not_launch(monkeypatch):
+    with Track(monkeypatch).running("gfx1201") as track, kernel_that_does_not_launch() as launched:
+        track.seconds["kernel"] = 1e-3
+        with boosted() as boost:
+            track.assert_right(track.call())
+    assert (boost.calls("attention-kernel"), launched) == (1, [])
