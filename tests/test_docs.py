@@ -11,7 +11,9 @@ from rocm_boost.patches import PATCHES
 from rocm_boost.patching.records import Limit
 from rocm_boost.tuning import results
 from tests import rig
+from tests.status import desk as desks
 
+desk = desks.desk
 DOCS = rig.ROOT / "docs"
 PAGES = [rig.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 HOST_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
@@ -68,6 +70,22 @@ def test_each_patch_has_a_section(patch):
 def test_the_documented_range_is_the_one_that_ci_runs(host):
     assert installed.SUPPORTED[host] == (rig.RELEASES[host][0], rig.RELEASES[host][-1])
     assert host_row(host) in read(DOCS / "patches.md")
+
+
+def card_table():
+    """The README's states, by card and patch."""
+    table = read(PAGES[0]).partition("## Which card gets what")[2].split("\n\n")[2].splitlines()
+    rows = [[cell.strip(" *") or "off" for cell in line.split("|")[1:-1]] for line in table[2:]]
+    cards = re.findall(r"gfx\w+", table[0])
+    return {card: {r[0].split("`")[1]: r[i] for r in rows} for i, card in enumerate(cards, 1)}
+
+
+@pytest.mark.parametrize("card", card_table())
+def test_the_readme_says_of_each_card_what_status_says(desk, card):
+    desk.bundle_aotriton("0.13.0")
+    desk.driver_lists(card)
+    report = desks.status_on(card, started=False)
+    assert card_table()[card] == {entry["name"]: entry["state"] for entry in report["patches"]}
 
 
 def test_the_example_store_is_valid():

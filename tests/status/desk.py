@@ -20,8 +20,11 @@ EXPERIMENTAL = aotriton.VARIABLE
 ROCM_SITE = Path(__file__).with_name("rocm_site")
 _VERSIONS = {
     "gfx90a": 90010,
+    "gfx1030": 100300,
     "gfx1036": 100306,
     "gfx1100": 110000,
+    "gfx1101": 110001,
+    "gfx1150": 110500,
     "gfx1151": 110501,
     "gfx1200": 120000,
     "gfx1201": 120001,
