@@ -123,7 +123,7 @@ def parse(environ: Mapping[str, str], schema: Schema, by_name_only: Iterable[str
     def read(name: str) -> str:
         text = environ.get(PREFIX + name, "")
         if name != "HOME":  # Docker's and systemd's files keep a trailing comment in the value.
-            text = text.partition("#")[0]
+            text = re.sub("#.*", "", text)
         return text.strip().strip("\"'").strip()
 
     values, bad_tiles = _assignments(read("SET"), {**schema, TRIAL: TRIAL_PARAMETERS}, problems)

@@ -83,6 +83,10 @@ def test_a_trailing_comment_changes_nothing(variable, text):
     assert read(**{variable: f"{text}  # slow on all 1 of my cards"}) == read(**{variable: text})
 
 
+def test_a_comment_ends_with_its_line():
+    assert read(disable="gemm, # slow\nchunking").disabled == {"gemm", "chunking"}
+
+
 def test_a_folder_may_have_a_hash_in_its_name():
     assert read(home="/data/#1").home == "/data/#1"
 

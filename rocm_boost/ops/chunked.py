@@ -10,7 +10,6 @@ from torch import Tensor
 
 
 def chunked_attention(
-    sdpa: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -18,6 +17,7 @@ def chunked_attention(
     rows: int,
     scale: float | None = None,
     grouped: bool = False,
+    sdpa: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention,
 ) -> Tensor:
     """Unmasked SDPA on `[batch, heads, tokens, head_dim]`; each chunk sees every key."""
     # One buffer: concatenating the chunks would hold the output twice.

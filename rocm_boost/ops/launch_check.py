@@ -35,26 +35,28 @@ def backend_for(
     return SDPBackend(choice).name.lower().removesuffix("_attention")
 
 
-def failing_backends(where: torch.device) -> dict[str, str]:
+def failing_backends(where: torch.device, dtype: torch.dtype) -> dict[str, str]:
     """Each fused backend that fails, with the cause. A check that cannot run blames none."""
     current = torch.cuda.current_device() if where.type == "cuda" else devices.CPU
+    # The program's own 16-bit kernels, which it would load anyway. Not all of them take fp32.
+    dtype = dtype if dtype == torch.bfloat16 else torch.float16
     try:
         # A new thread is outside the program's modes, tracers and autocast, and has its own
         # record of the GPU's last error.
         with ThreadPoolExecutor(1, "rocm-boost") as pool:
-            return pool.submit(_check, where, current).result()
+            return pool.submit(_check, where, dtype, current).result()
     except RuntimeError as error:
         log.debug_once("launch check", "could not check fused attention: %s", log.summary(error))
         return {}
 
 
-def _check(where: torch.device, current: int) -> dict[str, str]:
+def _check(where: torch.device, dtype: torch.dtype, current: int) -> dict[str, str]:
     def is_all_ones(tensor: Tensor) -> bool:
         # A failed launch may raise only at the next operation.
         return bool((tensor - 1).abs().max() < 0.1)
 
     with torch.cuda.device(current):  # torch picks a backend for the current device.
-        ones = torch.ones(1, 2, PROBE_TOKENS, 64, dtype=torch.float16, device=where)
+        ones = torch.ones(1, 2, PROBE_TOKENS, 64, dtype=dtype, device=where)
         is_all_ones(ones)  # If this raises, attention is not to blame.
         # A mask steers SDPA from one fused backend to the other.
         masks = (ones.new_zeros(1, 1, PROBE_TOKENS, PROBE_TOKENS), None)

@@ -40,7 +40,7 @@ def _prepare(facts: Attention, values: Values) -> Runner:
 
     def run(call: AttentionCall) -> Any:
         return chunked_attention(
-            call.function, *call.inputs(), rows=rows, scale=call.scale, grouped=call.grouped
+            *call.inputs(), rows=rows, scale=call.scale, grouped=call.grouped, sdpa=call.function
         )
 
     return run

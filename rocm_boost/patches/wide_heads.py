@@ -1,4 +1,4 @@
-"""gfx11 has no fused attention above head dim 256, and VAEs and Gemma 4 use 384 or 512.
+"""Fused attention on gfx11 and gfx1250 ends at head dim 256. VAEs and Gemma 4 use 384 or 512.
 
 Some builds return garbage there, and the others build the whole score matrix.
 """
@@ -18,7 +18,7 @@ def _guard(call: Attention) -> str | None:
 PATCH = Patch(
     "wide-heads",
     "Repairs attention with heads wider than 256, as in VAEs",
-    repair_sites(architectures.members("RDNA 3", "RDNA 3.5", "RDNA 4m"), guard=_guard),
+    repair_sites(architectures.members("RDNA 3", "RDNA 3.5", "RDNA 4m", "gfx1250"), guard=_guard),
     parameters=(ROWS,),
     examples=(
         Example(

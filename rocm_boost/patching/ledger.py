@@ -26,6 +26,8 @@ variables: dict[str, Verdict] = {}
 """What was decided, for each patch that sets a variable."""
 launch_failures: dict[tuple[Device, tuple[bool, bool]], dict[str, str]] = {}
 """Why fused backends fail, by card and by whether flash and efficient were on at the check."""
+first_fits: dict[tuple[Device, int], bool] = {}
+"""By card and bytes, whether a call that must always go the same way fitted when it first came."""
 
 
 def tally(patch: str, site: str) -> Tally:
@@ -45,6 +47,7 @@ def forget() -> None:
     """Give failed patches another chance, and count from zero."""
     toolchain.forget()
     launch_failures.clear()
+    first_fits.clear()
     for entry in _tallies.values():
         entry.calls, entry.failure, entry.upstream = 0, None, None
         entry.warm.clear()

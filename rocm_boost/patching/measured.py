@@ -123,8 +123,8 @@ class Measured:
 
     def drop(self, choice: Choice) -> None:
         """Keep a way that failed to run from ever being chosen again for this class."""
-        is_tritons = choice.member.patch.own_kernel and toolchain.has_failed()
-        if self._key is not None and not choice.member.patch.repair and not is_tritons:
+        triton_cannot_start = choice.member.patch.own_kernel and toolchain.has_failed()
+        if self._key is not None and not choice.member.patch.repair and not triton_cannot_start:
             kept = store.current()
             kept.refresh()
             result = kept.get(self._key) or Result(self._key)

@@ -40,7 +40,7 @@ class Plan:
             if _is_the_programs(error):
                 raise
             cause = log.summary(error)
-            is_tritons = toolchain.is_to_blame(error)
+            triton_cannot_start = toolchain.is_to_blame(error)
         else:
             for tally in self._tallies:
                 tally.calls += 1
@@ -48,7 +48,7 @@ class Plan:
         # Outside the handler, so that an error of the host's is not chained to ours.
         result = self._repair.run(call) if self._repair else call.stock()
         if cause is not None:  # The fallback worked, so the fault was not in the input.
-            if not is_tritons:  # That has had its own warning, and is no verdict on the patch.
+            if not triton_cannot_start:  # That has had its warning, and is not the patch's fault.
                 self._choice.member.fail(cause)
             self._on_failure(self._choice)
         return result

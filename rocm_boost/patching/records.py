@@ -100,6 +100,8 @@ class Seam:
     """A pattern for the names of more modules to patch, wherever the marker matches."""
     bypassed: Callable[[str], str | None] = no_objection
     """Why the host's defaults never come this way on an architecture, if they do not."""
+    eager_only: bool = False
+    """The host caches graphs without guards, so a traced call must stay as it is."""
 
     @property
     def host(self) -> str:

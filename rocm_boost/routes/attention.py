@@ -6,12 +6,14 @@ torch's own SDPA is never rebound: that makes `CausalBias` silently wrong and br
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import re
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, Optional
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -33,6 +35,8 @@ _SPELLINGS = ("F", "nn.functional", "torch.nn.functional")
 _BACKEND_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _LATER_ARGUMENTS = ("enable_gqa", "return_lse", "_parallel_config")
 _PARALLEL_STEPS = ("_native_attention_forward_op", "_native_attention_backward_op")
+_set_through_a_view: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""Such a hook must read back as itself. The original that it saved there is routed already."""
 
 
 def at_native_backend(module: ModuleType, swaps: Swaps, router: Router) -> None:
@@ -85,7 +89,7 @@ def at_direct_calls(module: ModuleType, swaps: Swaps, router: Router) -> None:
 
 def _view(wrap: Callable[[Sdpa], Sdpa], path: Sequence[str], real: ModuleType) -> ModuleType:
     if not path:
-        return module_view(real, _NAME, wrap, _unwrap)
+        return module_view(real, _NAME, wrap, _as_installed)
     child = getattr(real, path[0])
     view = _view(wrap, path[1:], child)
     return module_view(
@@ -102,6 +106,14 @@ def _unwrap(function: Any) -> Any:
     return function.__wrapped__ if is_ours else function
 
 
+def _as_installed(function: Any) -> Any:
+    """What to put in torch when the program sets SDPA through a view."""
+    function = _unwrap(function)
+    with contextlib.suppress(TypeError):  # Not every callable can be referred to weakly.
+        _set_through_a_view[id(function)] = function
+    return function
+
+
 def _wrapper(router: Router, restriction: str | None) -> Callable[[Sdpa], Sdpa]:
     """Makes the routed form of whatever is in SDPA's place.
 
@@ -109,16 +121,17 @@ def _wrapper(router: Router, restriction: str | None) -> Callable[[Sdpa], Sdpa]:
     torch's own is kept: a program's may be a new closure for each request, with its tensors.
     """
     seam, route = router.seam.name, eager_route(router, restriction)
-    is_compiling = torch.compiler.is_compiling
+    is_compiling, eager_only = torch.compiler.is_compiling, router.seam.eager_only
 
     def routed(function: Sdpa) -> Sdpa:
         def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
-            if is_compiling():
-                output = route_traced(seam, restriction, function, *args, **kwargs)
-            else:
+            output = None
+            if not is_compiling():
                 if functional.scaled_dot_product_attention is not function:
                     _restore_torchs_own()
                 output = route(function, *args, **kwargs)
+            elif not eager_only:
+                output = route_traced(seam, restriction, function, *args, **kwargs)
             return function(*args, **kwargs) if output is None else output
 
         functools.update_wrapper(scaled_dot_product_attention, function, assigned=["__doc__"])
@@ -131,7 +144,9 @@ def _wrapper(router: Router, restriction: str | None) -> Callable[[Sdpa], Sdpa]:
     own = routed(SDPA)
 
     def wrap(function: Sdpa) -> Sdpa:
-        return own if function is SDPA else routed(_unwrap(function))
+        if function is SDPA:
+            return own
+        return function if id(function) in _set_through_a_view else routed(_unwrap(function))
 
     return wrap
 

@@ -90,12 +90,17 @@ class AttentionCall:
                 # The sizes that it reads are fixed by the model, so a trace may keep them.
                 warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
                 return unfused_attention(*arguments, self.grouped, rows=None)
-        if self.circumstance != context.GRADIENTS:
+        has_gradients = self.circumstance == context.GRADIENTS
+        if not (has_gradients or self.dropout_p):
             return unfused_attention(*arguments, self.grouped, rows=rows, scores=self._room(rows))
         # Not by the free memory: checkpointing makes the call again, and needs the same pieces.
         scores = _SMALL_PIECE if oversized else None
         return unfused_attention(
-            *arguments, self.grouped, rows=rows, scores=scores, recompute=oversized
+            *arguments,
+            self.grouped,
+            rows=rows,
+            scores=scores,
+            recompute=oversized and has_gradients,
         )
 
     def _room(self, rows: int) -> int:

@@ -6,6 +6,7 @@ runs, so no length is baked in, and no cached graph can outlive a kill switch.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -20,7 +21,7 @@ from rocm_boost.ops.launch_check import PROBE_TOKENS, backend_for
 from rocm_boost.ops.layout import laid_out_like
 from rocm_boost.patching.router import REPAIR, routers
 from rocm_boost.routes import context
-from rocm_boost.routes.attention_backends import backend_is_chosen
+from rocm_boost.routes.attention_backends import backend_is_chosen, math_backend
 from rocm_boost.routes.attention_call import (
     SDPA,
     UNKNOWN_KEYWORD,
@@ -68,8 +69,8 @@ def route_traced(
         bool(is_causal),
         None if regular and not dropout_p else circumstance or "dropout, or an unusual shape",
     )
-    room = _room_for_math(seam, *about) if opaque else None
-    kind = _kind(seam, room is not None and _may_exceed(math_bytes(query, key), room), *about)
+    oversized = opaque and _may_not_fit(seam, query, key, value, bool(enable_gqa), about)
+    kind = _kind(seam, oversized, *about)
     if kind is None or not (opaque or kind == REPAIR):
         return None
     call = AttentionCall(
@@ -89,32 +90,48 @@ def route_traced(
         return call.unfused(rows=None)
     # SDPA also takes a tensor or a NumPy number, and a custom op does not.
     options = (bool(is_causal), None if scale is None else float(scale), bool(enable_gqa))
-    output: Tensor = _attention(*call.inputs(), call.mask, *options, seam)
+    for_math = (oversized, oversized and _is_backend_chosen())
+    output: Tensor = _attention(*call.inputs(), call.mask, *options, seam, *for_math)
     return output
 
 
-def _may_exceed(needed: int, room: int) -> bool:
-    """True for a length that is not fixed. Comparing it would tie the graph to a range."""
+def _may_not_fit(
+    seam: str, query: Tensor, key: Tensor, value: Tensor, grouped: bool, about: tuple[Any, ...]
+) -> bool:
+    """True for any length that is not fixed. Comparing it would tie the graph to a range."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return not statically_known_true(needed <= room)
+    if query.ndim < 2 or statically_known_true(query.size(-2) == 1):  # A decode step is small.
+        return False
+    could_fuse = value.ndim == 4 and is_regular(query, key, key, grouped)
+    room = _room_for_math(seam, operator.index(value.size(-1)) if could_fuse else None, *about)
+    return room is not None and not statically_known_true(math_bytes(query, key) <= room)
 
 
 @context.traced_as_constant
-def _room_for_math(seam: str, where: torch.device, dtype: torch.dtype, *about: Any) -> int | None:
-    """The bytes up to which the math kernel is left to the compiler. None if that is no worry."""
+def _room_for_math(
+    seam: str, value_dim: int | None, where: torch.device, dtype: torch.dtype, *about: Any
+) -> int | None:
+    """The bytes up to which the math kernel is left to the compiler. None if that is no worry.
+
+    `value_dim` is None for a shape that no fused kernel takes.
+    """
+
+    def is_fused(facts: Attention, value_dim: int) -> bool:
+        empty = functools.partial(torch.empty, dtype=dtype, device=where)
+        query = empty(1, facts.heads, PROBE_TOKENS, facts.head_dim)
+        key, value = (
+            empty(1, facts.kv_heads, PROBE_TOKENS, dim) for dim in (facts.head_dim, value_dim)
+        )
+        mask = empty(PROBE_TOKENS, PROBE_TOKENS) if facts.masked else None
+        grouped = facts.heads != facts.kv_heads
+        return backend_for(query, key, value, mask, facts.causal, grouped) != "math"
 
     def room() -> int | None:
         facts = _describe(where, dtype, *about)
         if not routers[seam].has_rescue_for(facts.device):
             return None
-        empty = functools.partial(torch.empty, dtype=dtype, device=where)
-        query, key = (
-            empty(1, n, PROBE_TOKENS, facts.head_dim) for n in (facts.heads, facts.kv_heads)
-        )
-        mask = empty(PROBE_TOKENS, PROBE_TOKENS) if facts.masked else None
-        backend = backend_for(query, key, key, mask, facts.causal, facts.heads != facts.kv_heads)
-        if backend != "math" and not facts.unusual:
+        if value_dim is not None and is_fused(facts, value_dim):
             return None
         # The graph will run beside activations that are not there yet.
         return max(devices.free_memory(facts.device.index) // 4, SURE_TO_FIT)
@@ -123,10 +140,18 @@ def _room_for_math(seam: str, where: torch.device, dtype: torch.dtype, *about: A
 
 
 @context.traced_as_constant
-def _kind(seam: str, oversized: bool, where: torch.device, *about: Any) -> str | None:
+def _is_backend_chosen() -> bool:
+    return backend_is_chosen()
+
+
+@context.traced_as_constant
+def _kind(
+    seam: str, oversized: bool, where: torch.device, dtype: torch.dtype, *about: Any
+) -> str | None:
     def describe() -> Attention:
-        facts = _describe(where, *about)
-        fails = routers[seam].has_rescue_for(facts.device) and launch_failures(facts.device, where)
+        facts = _describe(where, dtype, *about)
+        may_help = routers[seam].has_rescue_for(facts.device)
+        fails = may_help and launch_failures(facts.device, where, dtype)
         return dataclasses.replace(facts, cannot_launch=bool(fails), oversized=oversized)
 
     return routers[seam].when_tracing(describe)
@@ -173,13 +198,19 @@ def _attention(
     scale: float | None,
     grouped: bool,
     seam: str,
+    replaces_math: bool = False,
+    math_is_chosen: bool = False,
 ) -> Tensor:
     arguments = (query, key, value, mask, 0.0, causal, scale, grouped)
-    output = _route_for(seam)(SDPA, *arguments)
-    if output is None:
-        output = AttentionCall(*arguments, None, SDPA).stock()
-    # The compiler was promised these strides.
-    return laid_out_like(query, output) if output.shape == query.shape else output.contiguous()
+    # The compiler drops the program's own `sdpa_kernel`.
+    with math_backend() if math_is_chosen else contextlib.nullcontext():
+        output = _route_for(seam)(SDPA, *arguments)
+        if output is None:
+            output = AttentionCall(*arguments, None, SDPA).stock()
+    # The compiler was promised these strides, which are the stock kernel's.
+    if replaces_math or output.shape != query.shape:
+        return output.contiguous()
+    return laid_out_like(query, output)
 
 
 @_attention.register_fake
@@ -192,8 +223,11 @@ def _empty_output(
     scale: float | None,
     grouped: bool,
     seam: str,
+    replaces_math: bool = False,
+    math_is_chosen: bool = False,
 ) -> Tensor:
     others = [(*t.shape[:-3], 1) if grouped else t.shape[:-2] for t in (key, value)]
     leading = torch.broadcast_shapes(query.shape[:-2], *others)  # type: ignore[no-untyped-call]
     shape = (*leading, query.size(-2), value.size(-1))
-    return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
+    is_like_query = not replaces_math and shape == query.shape
+    return torch.empty_like(query) if is_like_query else query.new_empty(shape)

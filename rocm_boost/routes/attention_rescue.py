@@ -25,9 +25,9 @@ from rocm_boost.routes.facts import Attention
 from rocm_boost.tuning.trial import Runner
 
 SURE_TO_FIT = 16 * 2**20
-"""Pieces would need about as many bytes."""
-_WORTH_ASKING = 64 * 2**20
-"""A call of this many bytes takes far longer than asking how many are free."""
+"""A call of up to so many bytes always stays stock, since pieces would need as many."""
+_AMPLE = 8
+"""Once a call has found so many times its need free, it asks no more."""
 _BOTH_FUSED_BACKENDS = (True, True)
 
 
@@ -40,7 +40,7 @@ def decide(
         device = devices.get(call.query.get_device())
         if not router.has_rescue_for(device):
             return router.decide(signature, call.describe, compiled, outline)
-        failures = launch_failures(device, call.query.device)
+        failures = launch_failures(device, call.query.device, call.query.dtype)
         is_sized = call.circumstance not in UNSIZED
         needed = call.math_bytes() if is_sized else 0
         if not failures and needed <= SURE_TO_FIT:
@@ -66,7 +66,7 @@ def _describe(
     return dataclasses.replace(facts, cannot_launch=cannot_launch, oversized=oversized)
 
 
-def launch_failures(device: Device, where: torch.device) -> dict[str, str]:
+def launch_failures(device: Device, where: torch.device, dtype: torch.dtype) -> dict[str, str]:
     """The card's fused backends that fail to launch, with the causes. Checked once."""
     known = ledger.launch_failures
     switches = (torch._C._get_flash_sdp_enabled(), torch._C._get_mem_efficient_sdp_enabled())
@@ -75,7 +75,7 @@ def launch_failures(device: Device, where: torch.device) -> dict[str, str]:
             return known[key]
     if not any(switches) or devices.is_capturing():
         return {}
-    failures = known[device, switches] = launch_check.failing_backends(where)
+    failures = known[device, switches] = launch_check.failing_backends(where, dtype)
     if failures:
         log.warn_once(
             ("launch", device),
@@ -98,30 +98,33 @@ class _ByMemory:
         needed: int,
     ) -> None:
         self._router, self._signature, self._describe = router, signature, describe
-        self._index, self._needed = device.index, needed
-        self._fits: bool | None = None
+        self._device, self._needed = device, needed
+        self._fits, self._is_close = True, True
 
     def run(self, call: AttentionCall) -> Tensor:
-        if self._should_ask(call) and not devices.is_capturing():
-            self._fits = self._needed <= devices.free_memory(self._index)
-        if self._fits is not False:
+        if call.dropout_p or (call.circumstance == context.GRADIENTS and _may_be_checkpointed()):
+            # Checkpointing makes the call again, and needs the same tensors and random numbers.
+            key = (self._device, call.math_bytes())
+            if key not in ledger.first_fits:
+                ledger.first_fits[key] = self._fits_now()
+            return self._run(call, oversized=not ledger.first_fits[key])
+        if self._fits_now():
             try:
                 return self._run(call, oversized=False)
             except RuntimeError as error:
                 if not devices.is_out_of_memory(error) or devices.is_capturing():
                     raise
             # The estimate was too low, or the free memory is in fragments.
-            self._fits, self._needed = (
-                False,
-                max(self._needed, devices.free_memory(self._index) + 1),
-            )
-        return self._run(call, oversized=True).contiguous()  # As the math kernel's output is.
+            self._needed = max(self._needed, devices.free_memory(self._device.index) + 1)
+            self._fits, self._is_close = False, True
+        return self._run(call, oversized=True)
 
-    def _should_ask(self, call: AttentionCall) -> bool:
-        if call.circumstance == context.GRADIENTS:
-            # Checkpointing makes the call again, and fails unless it goes the same way.
-            return self._fits is None
-        return not self._fits or self._needed >= _WORTH_ASKING
+    def _fits_now(self) -> bool:
+        # Asked beforehand, as Windows and APUs page memory out long before they refuse any.
+        if self._is_close and not devices.is_capturing():
+            free = devices.free_memory(self._device.index)
+            self._fits, self._is_close = self._needed <= free, self._needed * _AMPLE > free
+        return self._fits
 
     def _run(self, call: AttentionCall, *, oversized: bool) -> Tensor:
         signature = (self._signature, oversized)
@@ -131,4 +134,11 @@ class _ByMemory:
                 signature, functools.partial(self._describe, oversized), call
             )
         output: Tensor = (plan or run_stock)(call)
-        return output
+        return output.contiguous() if oversized else output  # As the math kernel's output is.
+
+
+def _may_be_checkpointed() -> bool:
+    hooks = getattr(
+        torch._C._autograd, "_top_saved_tensors_default_hooks", None
+    )  # Since torch 2.8.
+    return hooks is None or hooks(True) is not None

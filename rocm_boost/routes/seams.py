@@ -35,7 +35,9 @@ VLLM_VISION_SDPA = Seam(
     ("vllm.v1.attention.ops.vit_attn_wrappers",),
     _CALLS_SDPA,
     f"{_ROUTES}.attention:at_direct_calls",
+    further_modules=r"vllm\.(model_executor\.)?models\..+",
     bypassed=host_defaults.vllm_vision_sdpa,
+    eager_only=True,
 )
 SGLANG_SDPA = Seam(
     "sglang.sdpa",

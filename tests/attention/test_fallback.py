@@ -1,20 +1,25 @@
 """attention-fallback: calls that torch cannot launch or fit finish, and the rest stay stock."""
 
 import contextlib
+import functools
 import sys
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from rocm_boost.patching.router import routers
 from tests.attention import hosts
 from tests.attention.support import (
+    Graphs,
     assert_close,
     assert_same_gradients,
     compiled,
     error,
+    faulty_kernel,
     fused_kernel,
     is_launch_check,
     kernel_that_does_not_launch,
@@ -54,7 +59,6 @@ EVERY_KIND = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def no_triton():
-    """Only the entry is restored: the compiler imports modules that must not load twice."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rocm_boost.installed.has_triton", lambda: False)
         patch.setitem(sys.modules, "rocm_boost.ops.attention", None)
@@ -153,12 +157,58 @@ def test_training_keeps_no_score_matrix_that_does_not_fit():
 
 
 @pytest.mark.parametrize(("forward", "backward"), [(48, 1024), (1024, 80)])
-def test_checkpointing_repeats_a_call_the_same_way_when_the_free_memory_changes(forward, backward):
+def test_checkpointing_repeats_a_call_the_same_way_whatever_changes_meanwhile(forward, backward):
     inputs = tensors(16, queries=LONG, grad=True)
     with rdna2(forward * MIB) as machine, boosted():
         output = checkpoint(hosts.direct, *inputs, use_reentrant=False)
         machine.free_bytes = backward * MIB
+        routers["diffusers.direct"].plans.clear()  # As the end of any trial does.
         assert_same_gradients(output, reference(*inputs), inputs)
+
+
+def test_a_checkpointed_call_that_no_longer_fits_raises_torchs_own_error():
+    inputs = tensors(16, queries=LONG, grad=True)
+    with rdna2(1024 * MIB) as machine, boosted():
+        output = checkpoint(hosts.direct, *inputs, use_reentrant=False)
+        machine.free_bytes = 48 * MIB
+        with pytest.raises(torch.OutOfMemoryError):
+            output.sum().backward()
+
+
+def test_without_checkpointing_a_later_layer_runs_in_pieces_once_memory_is_short():
+    inputs = tensors(16, queries=LONG, grad=True)
+    with rdna2(1024 * MIB) as machine, boosted() as boost:
+        first = hosts.direct(*inputs)
+        machine.free_bytes = 48 * MIB
+        output = first + hosts.direct(*inputs)
+    assert boost.calls(FALLBACK) == 1
+    assert_same_gradients(output, 2 * reference(*inputs), inputs)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("patch", [FALLBACK, "wide-heads"])
+def test_checkpointing_draws_the_same_dropout_twice(patch, reentrant):
+    head_dim, machine = (16, rdna2()) if patch == FALLBACK else (264, rocm_torch("gfx1100"))
+    query, key, value = tensors(head_dim, queries=2 * LONG, dtype=torch.float32, grad=True)
+    call = functools.partial(hosts.direct, dropout_p=0.3)
+    with machine as card, boosted() as boost:
+        card.free_bytes = 48 * MIB
+        output = checkpoint(call, query, key, value, use_reentrant=reentrant)
+        card.free_bytes = 1024 * MIB
+        output.backward(output.detach())
+    assert boost.calls(patch) >= 1
+    # The output is linear in the values, so these agree only if both passes dropped alike.
+    assert torch.allclose((value.grad * value).sum(), output.square().sum(), rtol=1e-4)
+
+
+def test_a_call_with_ample_room_asks_about_memory_once():
+    inputs = tensors(16, queries=LONG)
+    with rdna2(2**34), boosted(), mock.patch("torch.cuda.mem_get_info") as ask:
+        ask.return_value = (2**34, 2**35)
+        hosts.direct(*inputs)
+        ask.reset_mock()
+        hosts.direct(*inputs)
+    assert ask.call_count == 0
 
 
 @EITHER_WAY
@@ -189,14 +239,68 @@ def test_one_graph_serves_lengths_that_fit_and_lengths_that_do_not():
     assert boost.calls(FALLBACK) == 1
 
 
+def test_compiled_code_keeps_the_programs_choice_of_the_math_kernel():
+    """SGLang makes that choice to keep its VAEs from a faulty kernel."""
+
+    def on_math(*inputs):
+        with sdpa_kernel(SDPBackend.MATH):
+            return hosts.direct(*inputs)
+
+    inputs = tensors(384)
+    with rocm_torch("gfx942"), faulty_kernel(), boosted():
+        assert_close(compiled(on_math, dynamic=True)(*inputs), reference(*inputs))
+
+
 @EITHER_WAY
-def test_a_fused_kernel_needs_no_room_for_scores(prepare):
+@pytest.mark.parametrize("tokens", [20, LONG])
+def test_the_output_is_contiguous_like_the_math_kernels(tokens, prepare):
+    def flat(*inputs):
+        with sdpa_kernel(SDPBackend.MATH):
+            return hosts.direct(*inputs).view(4, -1, 16)
+
+    inputs = tensors(16, queries=tokens)
+    with rdna2(), boosted():
+        output = (compiled(flat, dynamic=True) if prepare is compiled else flat)(*inputs)
+    assert_close(output, reference(*inputs).flatten(0, 1))
+
+
+def every_shape_is_fused(_machine):
+    """As on an Instinct card. The CPU's kernel wants values as wide as the keys."""
+    return mock.patch("torch._fused_sdp_choice", return_value=int(SDPBackend.EFFICIENT_ATTENTION))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "queries", "value_dim"),
+    [(every_shape_is_fused, 20, 16), (every_shape_is_fused, 20, 8), (no_fused_kernel, 1, 16)],
+    ids=["fused", "narrow values", "a decode step"],
+)
+def test_a_graph_that_cannot_run_out_holds_no_op_of_ours(kernel, queries, value_dim):
+    query, key, value = tensors(16, queries=queries, keys=30)
+    graphs = Graphs()
+    with rocm_torch("gfx942") as machine, kernel(machine), boosted():
+        compiled(hosts.direct, backend=graphs, dynamic=True)(query, key, value[..., :value_dim])
+    assert "scaled_dot_product_attention" in str(graphs)
+    assert "rocm_boost" not in str(graphs)
+
+
+def test_a_fused_kernel_needs_no_room_for_scores():
     inputs = tensors(16, queries=LONG)
     stock = hosts.direct(*inputs)
     with rocm_torch("gfx942") as machine, boosted() as boost:
         machine.free_bytes = 8 * MIB
-        assert torch.equal(prepare(hosts.direct)(*inputs), stock)
+        assert torch.equal(hosts.direct(*inputs), stock)
     assert boost.calls(FALLBACK) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_check_runs_in_the_programs_own_dtype(dtype):
+    def missing(query):
+        if query.dtype == dtype:
+            raise RuntimeError("HIP error: invalid argument")
+
+    inputs = tensors(16, dtype=dtype)
+    with rocm_torch("gfx1201"), fused_kernel(missing), boosted():
+        assert_close(hosts.direct(*inputs), reference(*inputs))
 
 
 @pytest.mark.parametrize("card", ["gfx906", "gfx942", "gfx1100", "gfx1250", "gfx1310"])

@@ -15,6 +15,7 @@ LACKING_TESTS = {
     "test_models.py::test_a_vae[Hunyuan": "Diffusers 0.35 has neither of these VAEs",
     "test_models.py::test_a_compiled_block_that_spells_it_nn_functional": "nor that block",
     "test_repairs.py::test_diffusers_key_mask": "Diffusers 0.35 refuses such a mask itself",
+    "test_vllm_vision.py::test_a_model": "in vLLM 0.14 that model has no call of its own",
     "test_models.py::test_gemma_4": "Gemma 4 came with Transformers 5",
 }
 

@@ -76,7 +76,7 @@ CASES = {
         ("gfx1151", 256, torch.bfloat16, None),
         ("gfx1030", 512, torch.bfloat16, None),
         ("gfx1201", 512, torch.bfloat16, None),
-        ("gfx1250", 512, torch.bfloat16, None),
+        ("gfx1250", 512, torch.bfloat16, "wide-heads"),
     ],
 )
 def test_gates(arch, head_dim, dtype, patch, faulty):

@@ -54,6 +54,7 @@ def test_a_hook_set_through_a_star_import_runs_everywhere_and_can_call_the_origi
 
         F.scaled_dot_product_attention = hook
         assert functional.scaled_dot_product_attention is hook
+        assert F.scaled_dot_product_attention is hook  # Or a careful program would add it twice.
         assert_close(call(*inputs), 2 * reference(*inputs))
         F.scaled_dot_product_attention = original
         assert functional.scaled_dot_product_attention is SDPA

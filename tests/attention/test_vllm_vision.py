@@ -1,10 +1,13 @@
 """vLLM's vision SDPA, through the custom op that its models call."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.v1.attention.ops import vit_attn_wrappers
 
 from tests.attention.support import (
+    Graphs,
     assert_close,
     compiled,
     faulty_kernel,
@@ -58,6 +61,32 @@ def test_the_other_repairs(patch, head_dim, fault):
     with rocm_torch("gfx1151"), fault(), boosted() as boost:
         assert_close(two_images(*inputs), expected(inputs))
     assert boost.calls(patch) == 2
+
+
+def siglip_layer(host, x):
+    """MiniCPM-V's tower calls SDPA itself when it has a mask."""
+    layer = SimpleNamespace(
+        qkv_proj=lambda x: (x.repeat(1, 1, 3), None),
+        out_proj=lambda x: (x, None),
+        num_heads_per_partition=2,
+        head_dim=72,
+        scale=0.2,
+    )
+    return host.Idefics2VisionAttention.forward(layer, x, x.new_zeros(1, 1, 20, 20))
+
+
+def test_a_model_that_calls_sdpa_itself_is_repaired_but_never_in_vllms_cached_graphs(faulty):
+    from vllm.model_executor.models import idefics2_vision_model as host
+
+    heads = tensors(72, batch=1)[0]
+    x, graphs = heads.transpose(1, 2).flatten(2), Graphs()
+    assert siglip_layer(host, x).isnan().all()
+    with boosted(arch="gfx1151"):
+        output = siglip_layer(host, x).unflatten(2, (2, 72)).transpose(1, 2)
+        attend = host.F.scaled_dot_product_attention
+        compiled(lambda x: attend(x, x, x), backend=graphs)(heads)
+    assert_close(output, reference(heads, heads, heads, scale=0.2))
+    assert graphs == [[torch.nn.functional.scaled_dot_product_attention]]
 
 
 def test_our_kernel_takes_each_image(device):
