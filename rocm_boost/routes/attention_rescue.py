@@ -138,7 +138,6 @@ class _ByMemory:
 
 
 def _may_be_checkpointed() -> bool:
-    hooks = getattr(
-        torch._C._autograd, "_top_saved_tensors_default_hooks", None
-    )  # Since torch 2.8.
+    """Checkpointing sets hooks for saved tensors. An older torch cannot say if any are set."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return hooks is None or hooks(True) is not None
