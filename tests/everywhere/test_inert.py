@@ -136,8 +136,8 @@ def test_a_host_that_has_renamed_its_modules_warns_where_a_repair_is_needed(toys
     program = """
         import diffusers.models.dispatch_v2, torch, rocm_boost
         torch.cuda.init()
-        states = {patch["name"]: patch["state"] for patch in rocm_boost.status()["patches"]}
-        say(states["wide-heads"])
+        sites = {patch["name"]: patch["sites"] for patch in rocm_boost.status()["patches"]}
+        say([site["state"] for site in sites["wide-heads"] if "diffusers" in site["name"]])
     """
-    assert toys.run(program, env={"TOY_CARD": card}, warnings=warnings) == "unsupported"
+    assert toys.run(program, env={"TOY_CARD": card}, warnings=warnings) == ["unsupported"] * 2
     assert ("wide-heads, output may be wrong" in toys.stderr) == bool(warnings)
