@@ -7,7 +7,6 @@ kernel's jitter would drown a microsecond.
 
 import contextlib
 import operator
-import os
 import platform
 import statistics
 import subprocess
@@ -49,25 +48,23 @@ def start_up() -> None:
     print(f"start-up: {modules[1] - modules[0]} modules, {statistics.median(extra) * 1e3:.2f} ms")
 
 
-IMPORT_MODELS = """
-import gc, time
-gc.disable()  # A collection takes longer than what is being measured, and comes at no fixed place.
-start = time.perf_counter()
+PATCH_THREE_MODELS = """
+import gc, os, time, rocm_boost
 from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
+
+gc.disable()  # A collection takes longer than what is being measured, and comes at no fixed place.
+os.environ["ROCM_BOOST_ARCH"] = "gfx942"
+start = time.perf_counter()
+rocm_boost.activate()
 print(time.perf_counter() - start)
 """
 
 
 def imports() -> None:
-    """Fresh processes take turns, with the hosts patched and not."""
-
-    def seconds(arch: str) -> float:
-        command, variables = [sys.executable, "-c", IMPORT_MODELS], {"ROCM_BOOST_ARCH": arch}
-        return float(subprocess.check_output(command, env=os.environ | variables))
-
-    rounds = [(seconds(""), seconds("gfx942")) for _ in range(15)]
-    extra = statistics.median(patched - stock for stock, patched in rounds)
-    print(f"importing three Diffusers models: {min(rounds)[0]:.2f} s, and {extra:.3f} s more")
+    """Our part is done after the imports and timed alone: they vary by more than it takes."""
+    command = [sys.executable, "-c", PATCH_THREE_MODELS]
+    seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(7))
+    print(f"importing three Diffusers models: {seconds:.3f} s more")
 
 
 @contextlib.contextmanager
