@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching import ledger
+from rocm_boost.state import process
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -84,4 +84,4 @@ def _run_once(job: Callable[[], Tensor], result: Measurement) -> None:
     if DEVICE == "cuda":
         result.peak_bytes = max(result.peak_bytes, torch.cuda.max_memory_allocated() - held)
     result.output = output.cpu()
-    result.calls = {p.name: count for p in PATCHES if (count := ledger.calls(p.name))}
+    result.calls = {p.name: count for p in PATCHES if (count := process.calls(p.name))}

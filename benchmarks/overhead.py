@@ -120,8 +120,9 @@ SITES = (
 
 
 def routing() -> None:
-    from rocm_boost import runtime, workloads
-    from rocm_boost.patching import ledger
+    from rocm_boost import runtime
+from rocm_boost.bench import workloads
+    from rocm_boost.state import process
     from rocm_boost.settings import Settings
     from tests.rig.boost import no_limits
 
@@ -138,12 +139,12 @@ def routing() -> None:
         if patch:
             modes["taken"] = settings(ENABLE=patch, SET=no_limits(patch))
         times = {mode: [] for mode in modes}
-        ledger.forget()
+        process.forget_outcomes()
         for _ in range(ROUNDS):
             for mode, chosen in modes.items():
                 with runtime.using(chosen):
                     times[mode].append(microseconds(job.run))
-        if patch and ledger.calls(patch) != ROUNDS * SAMPLES * CALLS:
+        if patch and process.calls(patch) != ROUNDS * SAMPLES * CALLS:
             sys.exit(f"{patch} did not take exactly the calls meant for it")
         # Neighbouring rounds are compared, because a shared machine's speed drifts.
         stock = times.pop("stock")

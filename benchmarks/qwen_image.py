@@ -20,7 +20,7 @@ from interleaved import DEVICE, Measurement, hardware, measure
 from torch import Tensor
 
 from rocm_boost import runtime, settings
-from rocm_boost.workloads.inputs import Inputs
+from rocm_boost.bench.workloads.inputs import Inputs
 
 FULL = {"side": 96, "text": 256, "heads": 32}
 """A token covers 16x16 pixels."""

@@ -17,8 +17,8 @@ from interleaved import DEVICE, hardware, measure
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rocm_boost import runtime
-from rocm_boost.workloads import reference
-from rocm_boost.workloads.inputs import Inputs
+from rocm_boost.bench.workloads import reference
+from rocm_boost.bench.workloads.inputs import Inputs
 
 HEAD_DIM = 512
 LIMIT_BYTES = 2**30

@@ -23,7 +23,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rocm_boost import runtime, workloads
+from rocm_boost import runtime
+from rocm_boost.bench import workloads
 from rocm_boost.patches import PATCHES
 from rocm_boost.tuning import results, store
 
@@ -113,14 +114,14 @@ def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> 
 
     modes = {"stock": runtime.STOPPED, "chosen": runtime.read_settings()}
     for timing in result.timings:
-        if timing.outcome == results.TIMED and timing.way != results.STOCK:
-            patch = next(patch for patch in PATCHES if patch.name == timing.way.patch)
-            values = [*timing.way.parameters, *((limit.name, 0) for limit in patch.limits)]
+        if timing.outcome == results.TIMED and timing.candidate != results.STOCK:
+            patch = next(patch for patch in PATCHES if patch.name == timing.candidate.patch)
+            values = [*timing.candidate.parameters, *((limit.name, 0) for limit in patch.limits)]
             forced = {
                 "ROCM_BOOST_ENABLE": patch.name,
                 "ROCM_BOOST_SET": ",".join(f"{patch.name}.{k}={v}" for k, v in values),
             }
-            modes[str(timing.way)] = runtime.read_settings({**os.environ, **forced})
+            modes[str(timing.candidate)] = runtime.read_settings({**os.environ, **forced})
     job = workloads.build(workload, "cuda", "bfloat16", **shape)
     repeats = math.ceil(SAMPLE_SECONDS / sample(job.run, 1))
     times: dict[str, list[float]] = {mode: [] for mode in modes}

@@ -19,7 +19,7 @@ from vllm.v1.attention.ops.vit_attn_wrappers import torch_sdpa_wrapper
 
 from rocm_boost import runtime
 from rocm_boost.tuning import conditions
-from rocm_boost.workloads.inputs import Inputs
+from rocm_boost.bench.workloads.inputs import Inputs
 
 HEADS, HEAD_DIM = 16, 72
 TOLERANCE = 1e-2

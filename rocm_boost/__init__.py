@@ -1,4 +1,4 @@
-"""Speed-ups and repairs for Diffusers, Transformers, vLLM and SGLang on AMD GPUs.
+"""Speed-ups and repairs for torch programs on AMD GPUs.
 
 Installing the package is enough. The three functions here are its whole Python interface.
 """
@@ -34,4 +34,4 @@ def status() -> "dict[str, Any]":
     """Describe this process as `rocm-boost status --json` does. Never starts the GPU."""
     from rocm_boost.report import describe_process
 
-    return describe_process()
+    return {"version": __version__, **describe_process()}

@@ -13,16 +13,14 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-HOSTS = frozenset({"diffusers", "sglang", "transformers", "vllm"})
-
-_running: set[str] = set()
-"""Modules in their body. Python does not mark those that are reloaded or lazily loaded."""
+HOSTS = frozenset({"diffusers", "sglang", "torch", "transformers", "vllm"})
+"""The names in `rocm_boost.hosts.HOSTS`, which is too much to import at start-up."""
 
 
 class Finder:
     """Finds nothing itself: it asks the finders behind it, and listens for the module's end."""
 
-    is_rocm_boost_finder = True  # A class check would fail after `importlib.reload`.
+    is_rocm_boost_finder = True  # How `rocm_boost.import_hook` finds it.
 
     def __init__(self) -> None:
         self.active = True
@@ -30,12 +28,14 @@ class Finder:
         self.failure: str | None = None  # Why it is not active, unless the program asked for that.
         self.watches: Callable[[str], bool] | None = None  # Set once the runtime is up.
         self._searching: set[str] = set()
+        # Modules in their body. Python does not mark those that are reloaded or lazily loaded.
+        self._running: set[str] = set()
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
         # Python holds its global import lock here, so nothing below may import.
-        if name != "torch" and name.partition(".")[0] not in HOSTS:
+        if name.partition(".")[0] not in HOSTS or name.startswith("torch."):
             return None
         if name in self._searching or not self._wants(name):
             return None
@@ -45,7 +45,7 @@ class Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            _listen(spec, self.loaded)
+            _listen(spec, self._running, self.loaded)
         return spec
 
     def _ask_the_rest(
@@ -66,7 +66,29 @@ class Finder:
         if self.watches is not None:
             return self.watches(name)
         # A host's module may be the very one that goes on to import torch.
-        return self.active and (not is_ready("torch") or can_help())
+        return self.active and (not self.is_ready("torch") or self.can_help())
+
+    def is_ready(self, name: str) -> bool:
+        """Whether the module has run its body to the end. One behind a `LazyLoader` has not."""
+        module = sys.modules.get(name)
+        if module is None or name in self._running or type(module).__module__ == "importlib.util":
+            return False
+        return not getattr(_peek(module, "__spec__"), "_initializing", False)
+
+    def can_help(self) -> bool:
+        """Whether torch is a ROCm build, or is to be treated as one."""
+        version = _peek(sys.modules.get("torch"), "version")
+        if version is None:
+            return False
+        # Documentation builders put a mock in torch's place, and a mock has every attribute.
+        is_rocm = isinstance(hip := getattr(version, "hip", None), str) and bool(hip)
+        return is_rocm or (
+            "os" in sys.modules and bool(sys.modules["os"].getenv("ROCM_BOOST_ARCH"))
+        )
+
+    def refresh(self) -> None:
+        """Read the variables again, and patch whatever is imported."""
+        self.loaded(None)
 
     def loaded(self, name: "str | None") -> None:
         """Tell the runtime that module `name` has run to its end. Never raises."""
@@ -80,7 +102,7 @@ class Finder:
             self._give_up(error)
 
     def _should_start(self, name: "str | None") -> bool:
-        return self.active and (name == "torch" or is_ready("torch")) and can_help()
+        return self.active and (name == "torch" or self.is_ready("torch")) and self.can_help()
 
     def _give_up(self, error: Exception) -> None:
         self.active, self.failure = False, type(error).__name__
@@ -108,7 +130,7 @@ class _LoaderStandIn:
         return getattr(self.__dict__.get("_loader"), name)
 
 
-def _listen(spec: "ModuleSpec", loaded: "Callable[[str], None]") -> None:
+def _listen(spec: "ModuleSpec", running: "set[str]", loaded: "Callable[[str], None]") -> None:
     """Call `loaded` after the module's body, and leave no trace on the module."""
     loader: Any = spec.loader
     # Python makes one of these for each module, so it can carry the method itself.
@@ -122,28 +144,20 @@ def _listen(spec: "ModuleSpec", loaded: "Callable[[str], None]") -> None:
             spec.loader = loader
         if _peek(module, "__loader__") is carrier:
             module.__loader__ = loader
-        _running.add(spec.name)
+        running.add(spec.name)
         try:
             run_body(module)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
-            _running.discard(spec.name)
+            running.discard(spec.name)
         loaded(spec.name)
 
     # Tracebacks and `warnings.warn(stacklevel=...)` skip import frames by this file name.
     exec_module.__code__ = exec_module.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     vars(carrier)["exec_module"] = exec_module
     spec.loader = carrier  # type: ignore[assignment]
-
-
-def is_ready(name: str) -> bool:
-    """Whether the module has run its body to the end. One behind a `LazyLoader` has not."""
-    module = sys.modules.get(name)
-    if module is None or name in _running or type(module).__module__ == "importlib.util":
-        return False
-    return not getattr(_peek(module, "__spec__"), "_initializing", False)
 
 
 def _peek(module: "ModuleType | None", attribute: str) -> "Any":
@@ -154,48 +168,26 @@ def _peek(module: "ModuleType | None", attribute: str) -> "Any":
         return None
 
 
-def can_help() -> bool:
-    """Whether torch is a ROCm build, or is to be treated as one."""
-    version = _peek(sys.modules.get("torch"), "version")
-    if version is None:
-        return False
-    # Documentation builders put a mock in torch's place, and a mock has every attribute.
-    is_rocm = isinstance(hip := getattr(version, "hip", None), str) and bool(hip)
-    return is_rocm or ("os" in sys.modules and bool(sys.modules["os"].getenv("ROCM_BOOST_ARCH")))
-
-
-def installed() -> "Finder | None":
-    for finder in sys.meta_path:
-        if getattr(type(finder), "is_rocm_boost_finder", False):
-            return finder  # type: ignore[return-value]
-    return None
+_FINDER = Finder()
 
 
 def _finder() -> Finder:
-    finder = installed()
-    if finder is None:
-        # `setdefault` is atomic, so threads that come here at once share one finder.
-        finder = globals().setdefault("_only_finder", Finder())
-        if finder not in sys.meta_path:
-            sys.meta_path.insert(0, finder)
-    return finder
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    return _FINDER
 
 
 def install() -> None:
     """Entry point of the `.pth` file, which runs twice in a virtual environment."""
-    _finder().ran_at_startup = True
-    refresh()  # An earlier `.pth` file may have imported torch.
-
-
-def refresh() -> None:
-    """Read the variables again, and patch whatever is imported."""
-    _finder().loaded(None)
+    finder = _finder()
+    finder.ran_at_startup = True
+    finder.refresh()  # An earlier `.pth` file may have imported torch.
 
 
 def activate() -> None:
     finder = _finder()
     finder.active, finder.failure = True, None
-    refresh()
+    finder.refresh()
 
 
 def deactivate() -> None:

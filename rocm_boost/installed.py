@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import functools
 import importlib.util
 import os
 import re
@@ -15,13 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-SUPPORTED = {
-    "diffusers": ("0.35.0", "0.43.0"),
-    "transformers": ("4.57.1", "5.27.1"),
-    "vllm": ("0.14.0", "0.35.0"),
-    "sglang": ("0.5.12", "1.0.1"),
-}
-"""The oldest and newest tested release. Patches go by a host's code, not by its version."""
+from rocm_boost.state import process
 
 _DISTRIBUTIONS = {
     "triton": ("triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows"),
@@ -93,8 +86,18 @@ def _read(path: Path | None) -> str | None:
         return None
 
 
-@functools.cache
+def releases(*packages: str) -> str:
+    """As in `sglang 1.0.1, aiter 0.1.9`."""
+    return ", ".join(f"{package} {version(package)}" for package in packages)
+
+
 def version(package: str) -> str | None:
+    if package not in process.versions:
+        process.versions[package] = _read_version(package)
+    return process.versions[package]
+
+
+def _read_version(package: str) -> str | None:
     from importlib import metadata
 
     if folder(package) is None:

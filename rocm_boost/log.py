@@ -6,12 +6,7 @@ import logging
 import sys
 from collections.abc import Hashable
 
-LEVELS = {
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warning": logging.WARNING,
-    "off": logging.CRITICAL + 1,
-}
+from rocm_boost.state import process
 
 
 class _Stderr(logging.Handler):
@@ -34,17 +29,16 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.WARNING)
 
 debug, info, warning = logger.debug, logger.info, logger.warning
-_said: dict[Hashable, object] = {}
 
 
 def set_level(name: str) -> None:
-    logger.setLevel(LEVELS[name])
+    logger.setLevel(logging.CRITICAL + 1 if name == "off" else name.upper())
 
 
 def _once(level: int, topic: Hashable, message: str, args: tuple[object, ...]) -> None:
     token = object()
     # `setdefault` is atomic, so two threads cannot both be first.
-    if logger.isEnabledFor(level) and _said.setdefault((level, topic), token) is token:
+    if logger.isEnabledFor(level) and process.logged.setdefault((level, topic), token) is token:
         logger.log(level, message, *args)
 
 
@@ -58,11 +52,6 @@ def info_once(topic: Hashable, message: str, *args: object) -> None:
 
 def debug_once(topic: Hashable, message: str, *args: object) -> None:
     _once(logging.DEBUG, topic, message, args)
-
-
-def forget() -> None:
-    """Let every message be said again."""
-    _said.clear()
 
 
 def summary(error: BaseException) -> str:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from rocm_boost import log
 from rocm_boost.hardware import architectures
 
 PREFIX = "ROCM_BOOST_"
@@ -19,6 +18,7 @@ TRIAL = "trial"
 Value = int | float | str
 
 _VARIABLES = tuple(PREFIX + name for name in ("DISABLE", "ENABLE", "SET", "ARCH", "LOG", "HOME"))
+_LOG_LEVELS = ("debug", "info", "warning", "off")
 _UNBOUNDED = 2**31
 _YES = frozenset({"1", "true", "yes", "y", "on"})
 _NO = frozenset({"0", "false", "no", "n", "off"})
@@ -82,14 +82,24 @@ TRIAL_PARAMETERS = (
     Parameter("total_seconds", "start no further trial after this long in all", fractional=True),
 )
 
-Schema = Mapping[str, Iterable[Parameter]]
+Parameters = Mapping[str, Iterable[Parameter]]
 """Each patch's name, with its parameters."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The names that the variables may hold."""
+
+    parameters: Parameters
+    sites: Collection[str]
+    not_enabled_by_all: Collection[str]
+    not_disabled_by_all: Collection[str]
 
 
 @dataclass(frozen=True)
 class Settings:
     disabled: frozenset[str] = frozenset()
-    """Patch names and `trial`; `all` is spelled out."""
+    """Names of patches and sites, and `trial`. `all` is spelled out as patch names."""
     enabled: frozenset[str] = frozenset()
     values: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
     bad_tiles: frozenset[str] = frozenset()
@@ -109,11 +119,8 @@ def ours(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in list(environ) if name.startswith(PREFIX)}
 
 
-def parse(environ: Mapping[str, str], schema: Schema, by_name_only: Iterable[str] = ()) -> Settings:
-    """Read the variables. Never raises: what cannot be used is named in `problems`.
-
-    `ROCM_BOOST_ENABLE=all` leaves out the patches in `by_name_only`.
-    """
+def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
+    """Read the variables. Never raises: what cannot be used is named in `problems`."""
     problems = [
         f"{name} is not a rocm-boost variable{suggest(name, _VARIABLES)}"
         for name, text in ours(environ).items()
@@ -126,10 +133,12 @@ def parse(environ: Mapping[str, str], schema: Schema, by_name_only: Iterable[str
             text = re.sub("#.*", "", text)
         return text.strip().strip("\"'").strip()
 
-    values, bad_tiles = _assignments(read("SET"), {**schema, TRIAL: TRIAL_PARAMETERS}, problems)
-    disabled = _names("DISABLE", read("DISABLE"), [*schema, TRIAL], problems)
-    enabled = _names("ENABLE", read("ENABLE"), [*schema], problems) - disabled
-    enabled -= set(by_name_only) - set(map(normalize, _items(read("ENABLE"))))
+    parameters = {**schema.parameters, TRIAL: TRIAL_PARAMETERS}
+    values, bad_tiles = _assignments(read("SET"), parameters, problems)
+    all_off = set(parameters).difference(schema.not_disabled_by_all)
+    all_on = set(schema.parameters).difference(schema.not_enabled_by_all)
+    disabled = _names("DISABLE", read("DISABLE"), [*parameters, *schema.sites], all_off, problems)
+    enabled = _names("ENABLE", read("ENABLE"), [*schema.parameters], all_on, problems) - disabled
     arch = architectures.parse(read("ARCH")) or read("ARCH")
     return Settings(
         disabled=disabled,
@@ -137,7 +146,7 @@ def parse(environ: Mapping[str, str], schema: Schema, by_name_only: Iterable[str
         values=values,
         bad_tiles=bad_tiles,
         arch=_one_of("ARCH", arch, architectures.FAMILIES, problems),
-        log=_one_of("LOG", read("LOG").lower(), log.LEVELS, problems),
+        log=_one_of("LOG", read("LOG").lower(), _LOG_LEVELS, problems),
         home=read("HOME") or None,
         tuning=bool(read("TUNING")),
         problems=tuple(dict.fromkeys(problems)),
@@ -174,11 +183,13 @@ def _one_of(variable: str, word: str, valid: Iterable[str], problems: list[str])
     return word or None
 
 
-def _names(variable: str, text: str, valid: list[str], problems: list[str]) -> frozenset[str]:
+def _names(
+    variable: str, text: str, valid: list[str], for_all: set[str], problems: list[str]
+) -> frozenset[str]:
     items = _items(text)
     if len(items) == 1 and items[0] in _YES | _NO:
         if variable == "DISABLE":
-            return frozenset(valid if items[0] in _YES else ())
+            return frozenset(for_all if items[0] in _YES else ())
         # These read as "turn the package on" or "off", and must not force untimed patches.
         hint = "is on without it" if items[0] in _YES else f"stays on: use {PREFIX}DISABLE=all"
         problems.append(
@@ -189,7 +200,7 @@ def _names(variable: str, text: str, valid: list[str], problems: list[str]) -> f
     names: set[str] = set()
     for item in items:
         if item == "all":
-            names.update(valid)
+            names.update(for_all)
         elif normalize(item) in valid:
             names.add(normalize(item))
         elif item in _YES | _NO:
@@ -200,7 +211,7 @@ def _names(variable: str, text: str, valid: list[str], problems: list[str]) -> f
 
 
 def _assignments(
-    text: str, schema: Schema, problems: list[str]
+    text: str, schema: Parameters, problems: list[str]
 ) -> tuple[dict[str, dict[str, Value]], frozenset[str]]:
     known = {
         normalize(f"{patch}.{parameter.name}"): (patch, parameter)
@@ -225,7 +236,3 @@ def _assignments(
             if parameter.tile:
                 bad_tiles.add(patch)
     return values, frozenset(bad_tiles)
-
-
-current: Settings = globals().get("current") or Settings()  # A reload keeps the kill switches.
-"""The settings in force. Only `rocm_boost.runtime` replaces them."""

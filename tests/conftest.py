@@ -1,15 +1,20 @@
 """Gives the pytest process the same machine that `rig.run` gives a child."""
 
+import sys
+
 import hypothesis
 import pytest
 
-from rocm_boost import installed, runtime
+from rocm_boost import log, runtime
 from rocm_boost.settings import Settings
+from rocm_boost.state import process
 from tests import rig
-from tests.rig import boost, leaks, machine
+from tests.rig import leaks, machine
 
 # Before any test module loads: Triton and the hosts read their variables at import.
 machine.enter()
+
+pytest_plugins = ["tests.rig.fixtures", "tests.rig.aiter_fixtures", "tests.rig.install_fixtures"]
 
 hypothesis.settings.register_profile(
     "quick",
@@ -37,11 +42,15 @@ def _afresh():
     """No test may depend on which ran before it in this process."""
     # Importing a host beside a stand-in ROCm torch starts the engine, as it should.
     runtime.undo()
-    runtime.adopt(Settings())
-    boost.forget()
-    installed.version.cache_clear()  # Some tests hide a package.
+    process.settings = Settings()
+    process.forget()
+    log.set_level("warning")
     with leaks.none_left_behind():
         yield
+    # A graph keeps the decisions of the settings that it was traced under.
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo and dynamo.convert_frame.input_codes.seen:
+        dynamo.reset()
 
 
 @pytest.fixture(autouse=True)

@@ -2,42 +2,44 @@
 
 import json
 import re
+from importlib import metadata
 
 import pytest
 
-from rocm_boost import installed
+from rocm_boost import registry
+from rocm_boost.dispatch.patch import Limit
 from rocm_boost.hardware import architectures
+from rocm_boost.hosts import HOSTS
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching.records import Limit
 from rocm_boost.tuning import results
 from tests import rig
-from tests.status import desk as desks
+from tests.rig.installation import status_on
 
-desk = desks.desk
 DOCS = rig.ROOT / "docs"
 PAGES = [rig.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-HOST_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
-VARIABLE_GATES = {"miopen": "RDNA 3+"}
+HOST_NAMES = {host.name: host.title for host in HOSTS}
+OTHER_GATES = {
+    "miopen": "RDNA 3+",
+    **dict.fromkeys(("worker-settings", "trial-pause"), "every AMD card"),
+}
 
 
 def read(page):
     return page.read_text(encoding="utf-8")
 
 
-def host_name(host):
-    return HOST_NAMES.get(host, host.title())
-
-
 def row(patch):
-    hosts = ", ".join(dict.fromkeys(host_name(site.seam.host) for site in patch.sites)) or "torch"
-    gate = architectures.describe(frozenset().union(*(site.gate for site in patch.sites)))
-    gate = gate or VARIABLE_GATES.get(patch.name, "")
+    hosts = [HOST_NAMES[site.host] for site in registry.sites_of(patch)] or ["torch"]
+    # Through `torch.sdpa` it reaches every host, so a new one changes no row.
+    hosts = "any" if len(hosts) > 1 and "torch" in hosts else ", ".join(dict.fromkeys(hosts))
+    gate = architectures.describe(frozenset().union(*(i.gate for i in patch.implementations)))
+    gate = gate or OTHER_GATES.get(patch.name, "")
     return f"| [`{patch.name}`](#{patch.name}) | {patch.summary} | {hosts} | {gate} |"
 
 
 def host_row(host):
-    oldest, newest = installed.SUPPORTED[host]
-    return f"| {host_name(host)} | {oldest} to {newest} |"
+    oldest, newest = registry.LIBRARIES[host]
+    return f"| {HOST_NAMES[host]} | {oldest} to {newest} |"
 
 
 def reference(patch):
@@ -63,13 +65,14 @@ def test_each_patch_has_a_section(patch):
     wanted = f"## {patch.name}\n\nWhat it does.\n\nSource: ...\n\n{reference(patch)}"
     assert section.endswith(reference(patch)), f"the section should be:\n{wanted}"
     assert "\nSource: " in section
-    assert all(f"`{site.seam.name}`" in text for site in patch.sites)
+    assert [site.name for site in registry.sites_of(patch) if f"`{site.name}`" not in text] == []
 
 
-@pytest.mark.parametrize("host", installed.SUPPORTED)
+@pytest.mark.parametrize("host", registry.LIBRARIES)
 def test_the_documented_range_is_the_one_that_ci_runs(host):
-    assert installed.SUPPORTED[host] == (rig.RELEASES[host][0], rig.RELEASES[host][-1])
-    assert host_row(host) in read(DOCS / "patches.md")
+    in_ci = rig.RELEASES.get(host, [metadata.version(host)])
+    assert registry.LIBRARIES[host] == (in_ci[0], in_ci[-1])
+    assert host_row(host) in read(DOCS / "patches.md"), f"the row should be:\n{host_row(host)}"
 
 
 def card_table():
@@ -81,10 +84,10 @@ def card_table():
 
 
 @pytest.mark.parametrize("card", card_table())
-def test_the_readme_says_of_each_card_what_status_says(desk, card):
-    desk.bundle_aotriton("0.13.0")
-    desk.driver_lists(card)
-    report = desks.status_on(card, started=False)
+def test_the_readme_says_of_each_card_what_status_says(installation, card):
+    installation.bundle_aotriton("0.13.0")
+    installation.driver_lists(card)
+    report = status_on(card, started=False)
     assert card_table()[card] == {entry["name"]: entry["state"] for entry in report["patches"]}
 
 

@@ -33,12 +33,22 @@ def test_lists_take_any_separator_case_and_quotes(names, separator, spell, quote
 @pytest.mark.parametrize("word", ["all", "1", "True", "yes", '"on"'])
 def test_a_yes_disables_everything(word):
     chosen = read(disable=word, enable="gemm")
-    assert (chosen.disabled, chosen.enabled) == ({*NAMES, "trial"}, set())
+    assert (chosen.disabled, chosen.enabled) == ({*NAMES, "trial"} - {"worker-settings"}, set())
 
 
 @pytest.mark.parametrize("word", ["", " ", '""', "0", "FALSE", "no", "off"])
 def test_a_no_disables_nothing(word):
     assert read(disable=word) == read()
+
+
+@pytest.mark.parametrize("site", runtime.SCHEMA.sites)
+def test_a_site_can_be_disabled_but_not_enabled(site):
+    assert (read(disable=site.upper()).disabled, read(disable=site).problems) == ({site}, ())
+    assert (read(enable=site).enabled, len(read(enable=site).problems)) == (set(), 1)
+
+
+def test_what_passes_all_on_to_workers_goes_off_only_by_name():
+    assert read(disable="all,worker-settings").disabled == {*NAMES, "trial"}
 
 
 def test_empty_variables_count_as_unset():
@@ -121,6 +131,7 @@ def test_values_are_read():
     ("variable", "text", "named", "nearest"),
     [
         ("disable", "chunkng,gemm", "chunkng", "chunking"),
+        ("disable", "torch-sdpa", "torch-sdpa", "torch.sdpa"),
         ("enable", "kvlayout", "kvlayout", "kv-layout"),
         ("set", "chunking.row=4", "chunking.row", "chunking.rows"),
         ("set", "chunking.rows=-4", "chunking.rows=-4", "1"),
@@ -145,16 +156,18 @@ def test_the_rest_still_applies():
     assert chosen.bad_tiles == {"unified-tile"}
 
 
-KEYS = [f"{name}.{p.name}" for name, parameters in runtime.SCHEMA.items() for p in parameters]
+KEYS = [
+    f"{name}.{p.name}" for name, parameters in runtime.SCHEMA.parameters.items() for p in parameters
+]
 NUMBERS = st.integers().map(str) | st.floats().map(str) | st.text()
 
 
 @given(st.dictionaries(st.sampled_from(VARIABLES), st.text()), st.sampled_from(KEYS), NUMBERS)
 def test_no_text_raises_or_yields_an_invalid_value(variables, key, number):
-    assert read(**variables).disabled <= {*NAMES, "trial"}
+    assert read(**variables).disabled <= {*NAMES, "trial", *runtime.SCHEMA.sites}
     name, _, parameter = key.partition(".")
     value = read(set=f"{key}={number}").set_for(name).get(parameter)
-    known = next(p for p in runtime.SCHEMA[name] if p.name == parameter)
+    known = next(p for p in runtime.SCHEMA.parameters[name] if p.name == parameter)
     assert value is None or value in known.choices or known.low <= value <= known.high
 
 

@@ -10,8 +10,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from rocm_boost import __version__
-from rocm_boost.cli import console
+from rocm_boost import __version__, console
 
 _COMMANDS = {
     "status": "show the GPUs, the hosts and each patch's state (the default)",
@@ -37,8 +36,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         words = ["status", *words]
     parser = argparse.ArgumentParser(
         prog="rocm-boost",
-        description="Speed-ups and repairs for Diffusers, Transformers, vLLM and SGLang "
-        "on AMD GPUs.",
+        description="Speed-ups and repairs for torch programs on AMD GPUs.",
     )
     parser.add_argument("--version", action="version", version=f"rocm-boost {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator, Sequence
 
-from rocm_boost import runtime, settings
-from rocm_boost.cli import bench_report, bench_rows, bench_settings, bench_table, console, workbench
-from rocm_boost.cli.bench_rows import Row
+from rocm_boost import console, runtime, settings
+from rocm_boost.bench import document, isolation, rows, table, workbench
+from rocm_boost.bench.rows import Row
+from rocm_boost.bench.workloads import HostMissing
+from rocm_boost.dispatch.patch import Patch
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching.records import Patch
-from rocm_boost.workloads import HostMissing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,16 +53,16 @@ def run(arguments: argparse.Namespace) -> int:
             console.error("interrupted; these are the results so far")
             code = console.INTERRUPTED
     words = [*names, "--json"] if arguments.json else names
-    document = bench_report.document(device, user, words, found)
+    report = document.build(device, user, words, found)
     if arguments.json:
-        console.print_json(document)
+        console.print_json(report)
     else:
-        console.create().print(bench_table.render(document), soft_wrap=True)
-    return code or int(any(row.outcome in (bench_rows.WRONG, bench_rows.FAILED) for row in found))
+        console.create().print(table.render(report), soft_wrap=True)
+    return code or int(any(row.outcome in (rows.WRONG, rows.FAILED) for row in found))
 
 
 def _compare(patches: Sequence[Patch], user: settings.Settings, device: Device) -> Iterator[Row]:
-    from rocm_boost.cli.bench_example import Comparison  # It imports torch.
+    from rocm_boost.bench.comparison import Comparison  # It imports torch.
 
     done, total = 0, sum(len(p.examples) for p in patches if p.name not in user.disabled)
     for patch in patches:
@@ -72,14 +72,14 @@ def _compare(patches: Sequence[Patch], user: settings.Settings, device: Device) 
         if not patch.examples:
             yield Row(patch.name, reason="it has no workload; `rocm-boost status` shows its state")
             continue
-        defaults = bench_settings.default_states(user, patch, device)
-        boosted = bench_settings.boosted(user, patch, device)
+        defaults = isolation.default_states(user, patch, device)
+        boosted = isolation.boosted(user, patch, device)
         for example in patch.examples:
             done += 1
             console.error(f"[{done}/{total}] {patch.name}: {example.title}")
             comparison = Comparison(patch, workbench.sized_for(example, device), boosted, device)
             row = comparison.run()
-            row.default = defaults[comparison.witness.site]
+            row.default = defaults[comparison.evidence.site]
             del comparison  # With its tensors.
             workbench.release_memory(device)
             yield row

@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from rocm_boost import report
-from rocm_boost.cli import console, status_page
+from rocm_boost import __version__, console, report
 from rocm_boost.hardware import kfd
-from rocm_boost.report import probe
+from rocm_boost.report import page, probe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,12 +38,12 @@ def _seconds(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        found = report.examine(arguments.kfd, arguments.timeout)
+        found = {"version": __version__, **report.examine(arguments.kfd, arguments.timeout)}
     except kfd.BadTopology as error:
         console.error(f"--kfd: {error}")
         return 2
     if arguments.json:
         console.print_json(found)
     else:
-        status_page.show(found)
+        page.show(found)
     return 0

@@ -29,6 +29,10 @@ class ChildFailed(Exception):
     """The child raised, crashed or hung. The message says which."""
 
 
+class ChildHung(ChildFailed):
+    pass
+
+
 class NoChild(ChildFailed):
     """No child could be started, which says nothing about the GPU."""
 
@@ -104,7 +108,7 @@ def _next_message(
         last_words = line[:200] or last_words
     code = process.poll()
     if code is None:
-        raise ChildFailed(f"hung for {seconds:g} s")
+        raise ChildHung(f"hung for {seconds:g} s")
     how = (code < 0 and signal.strsignal(-code)) or f"exit status {code}"
     raise ChildFailed(f"crashed ({how})" + (f": {last_words}" if last_words else ""))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from rocm_boost import installed, log
 from rocm_boost.hardware import architectures
+from rocm_boost.state import process
 
 CPU = -1
 """What `Tensor.get_device()` returns for a tensor that is on no GPU."""
@@ -34,19 +35,8 @@ class Device:
         return self.index != CPU
 
 
-_simulated_arch: str | None = None
-_known: dict[int, Device] = {}
-
-
 def _torch() -> Any:
     return sys.modules["torch"]
-
-
-def simulate(arch: str | None) -> None:
-    """Treat every device as `arch` from now on, or as itself again."""
-    global _simulated_arch
-    _simulated_arch = arch
-    _known.clear()
 
 
 def is_rocm() -> bool:
@@ -62,14 +52,13 @@ def is_started() -> bool:
 
 def get(index: int) -> Device:
     """Describe a device that holds a tensor already, or any device once the GPU is started."""
-    if index not in _known:
-        _known[index] = _query(index)
-    return _known[index]
+    known = process.devices.get(index)
+    return known or process.devices.setdefault(index, _query(index, process.settings.arch))
 
 
-def _query(index: int) -> Device:
+def _query(index: int, simulated: str | None) -> Device:
     if index == CPU:
-        return Device(CPU, "CPU", simulated_arch=_simulated_arch)
+        return Device(CPU, "CPU", simulated_arch=simulated)
     try:
         properties = _torch().cuda.get_device_properties(index)
         return Device(
@@ -78,12 +67,12 @@ def _query(index: int) -> Device:
             # CUDA builds have `gcnArchName` too, and put the card's name in it.
             architectures.parse(getattr(properties, "gcnArchName", None)) if is_rocm() else None,
             int(getattr(properties, "multi_processor_count", 0)),
-            _simulated_arch,
+            simulated,
         )
     except Exception as error:
         log.debug("torch cannot describe GPU %d: %r", index, error)
         cause = log.summary(error)
-        return Device(index, f"GPU {index}", simulated_arch=_simulated_arch, error=cause)
+        return Device(index, f"GPU {index}", simulated_arch=simulated, error=cause)
 
 
 def visible() -> list[Device]:

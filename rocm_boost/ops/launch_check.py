@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,8 +12,6 @@ from torch.nn.attention import SDPBackend
 from rocm_boost import log
 from rocm_boost.hardware import devices
 
-SDPA = torch._C._nn.scaled_dot_product_attention
-"""torch's own, whatever a program has put in `torch.nn.functional`."""
 PROBE_TOKENS = 128
 
 
@@ -35,7 +34,9 @@ def backend_for(
     return SDPBackend(choice).name.lower().removesuffix("_attention")
 
 
-def failing_backends(where: torch.device, dtype: torch.dtype) -> dict[str, str]:
+def failing_backends(
+    sdpa: Callable[..., Tensor], where: torch.device, dtype: torch.dtype
+) -> dict[str, str]:
     """Each fused backend that fails, with the cause. A check that cannot run blames none."""
     current = torch.cuda.current_device() if where.type == "cuda" else devices.CPU
     # The program's own 16-bit kernels, which it would load anyway. Not all of them take fp32.
@@ -44,13 +45,15 @@ def failing_backends(where: torch.device, dtype: torch.dtype) -> dict[str, str]:
         # A new thread is outside the program's modes, tracers and autocast, and has its own
         # record of the GPU's last error.
         with ThreadPoolExecutor(1, "rocm-boost") as pool:
-            return pool.submit(_check, where, dtype, current).result()
+            return pool.submit(_check, sdpa, where, dtype, current).result()
     except RuntimeError as error:
         log.debug_once("launch check", "could not check fused attention: %s", log.summary(error))
         return {}
 
 
-def _check(where: torch.device, dtype: torch.dtype, current: int) -> dict[str, str]:
+def _check(
+    sdpa: Callable[..., Tensor], where: torch.device, dtype: torch.dtype, current: int
+) -> dict[str, str]:
     def is_all_ones(tensor: Tensor) -> bool:
         # A failed launch may raise only at the next operation.
         return bool((tensor - 1).abs().max() < 0.1)
@@ -64,7 +67,7 @@ def _check(where: torch.device, dtype: torch.dtype, current: int) -> dict[str, s
         failures = {}
         for backend in backends.keys() - {"math", "no backend"}:
             try:
-                if not is_all_ones(SDPA(ones, ones, ones, backends[backend])):
+                if not is_all_ones(sdpa(ones, ones, ones, backends[backend])):
                     failures[backend] = "its output is wrong"
             except RuntimeError as error:
                 if devices.is_out_of_memory(error):

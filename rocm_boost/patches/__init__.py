@@ -1,4 +1,4 @@
-"""The registry: one file for each patch."""
+"""The patches: one file for each name."""
 
 from rocm_boost.patches import (
     aotriton,
@@ -9,10 +9,12 @@ from rocm_boost.patches import (
     kv_layout,
     miopen,
     prefill_tile,
+    trial_pause,
     unified_tile,
     vision_attention,
     w4a16_tile,
     wide_heads,
+    worker_settings,
 )
 
 # Where several patches could take a call, the first one here does. Repairs always go first.
@@ -29,4 +31,6 @@ PATCHES = (
     gemm.PATCH,
     miopen.PATCH,
     aotriton.PATCH,
+    worker_settings.PATCH,
+    trial_pause.PATCH,
 )

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch.patch import (
+    Implementation,
+    Limit,
+    Values,
+)
+from rocm_boost.dispatch.site import Site, no_objection
 from rocm_boost.hardware import architectures
 from rocm_boost.hardware.devices import Device
-from rocm_boost.patching.records import Limit, Site, State, Values, Verdict, no_objection
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import HALF, Attention
 from rocm_boost.settings import Parameter, flag
 from rocm_boost.tuning import toolchain
-from rocm_boost.tuning.trial import Runner
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import State, Verdict
 
 if TYPE_CHECKING:
-    from rocm_boost.routes.attention_call import AttentionCall
+    from rocm_boost.calls.sdpa.call import SdpaCall
 
-_Check = Callable[[Attention], str | None]
+_Check = Callable[[SdpaSpec], str | None]
 
+HALF = ("bfloat16", "float16")
 ROWS = Parameter("rows", "queries taken at a time", low=1)
 WARPS = Parameter("warps", "Triton's num_warps", 1, 16, power_of_two=True, tile=True)
 STAGES = Parameter("stages", "Triton's num_stages", 1, 8, tile=True)
@@ -30,17 +35,17 @@ def block(name: str, meaning: str, high: int = 256) -> Parameter:
     return Parameter(name, meaning, 16, high, power_of_two=True, tile=True)
 
 
-def at_least(name: str, meaning: str, default: int, fact: Callable[[Any], int]) -> Limit:
-    return Limit(name, meaning, default=default, holds=lambda facts, bound: fact(facts) >= bound)
+def at_least(name: str, meaning: str, default: int, size: Callable[[Any], int]) -> Limit:
+    return Limit(name, meaning, default=default, holds=lambda spec, bound: size(spec) >= bound)
 
 
-def at_most(name: str, meaning: str, default: int, fact: Callable[[Any], int]) -> Limit:
-    return Limit(name, meaning, default=default, holds=lambda facts, bound: fact(facts) <= bound)
+def at_most(name: str, meaning: str, default: int, size: Callable[[Any], int]) -> Limit:
+    return Limit(name, meaning, default=default, holds=lambda spec, bound: size(spec) <= bound)
 
 
 def exactly(name: str, meaning: str, default: int) -> Limit:
-    """A limit on the fact of the same name."""
-    return Limit(name, meaning, default=default, holds=lambda facts, n: getattr(facts, name) == n)
+    """A limit on the spec's field of the same name."""
+    return Limit(name, meaning, default=default, holds=lambda spec, n: getattr(spec, name) == n)
 
 
 def not_half(dtype: str) -> str | None:
@@ -69,32 +74,25 @@ def padded(head_dim: int) -> int:
     return 1 << (head_dim - 1).bit_length()
 
 
-def upstream_if(
-    pattern: str, archs: frozenset[str], reason: str
-) -> Callable[[str, str, Verdict], Verdict | None]:
-    """Predicts `upstream` from the host's source. A real launch has the last word."""
-
-    def predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
-        has_it = arch in archs and re.search(pattern, source)
-        return Verdict(State.UPSTREAM, str(reason)) if has_it else None
-
-    return predict
+def upstream_if_tuned(site: Site, arch: str, expected: Verdict) -> Verdict | None:
+    """For a patch that changes a tile: predicts `upstream`. A real launch has the last word."""
+    reason = site.upstream(site.source(), arch)
+    return Verdict(State.UPSTREAM, reason) if reason else None
 
 
-def repair_sites(
+def unfused_repair(
     gate: frozenset[str], *, guard: _Check = no_objection, rule: _Check = no_objection
-) -> tuple[Site[Attention], ...]:
-    """The written-out form in SDPA's place. A fault is the card's, so every host has it."""
-    return tuple(
-        Site(seam, guard, lambda _: [{"rows": 512}], _unfused, gate, rule)
-        for seam in seams.NATIVE_ATTENTION
+) -> Implementation[SdpaSpec]:
+    """Attention written out as two matrix products, in SDPA's place."""
+    return Implementation(
+        SdpaSpec, guard, lambda _: [{"rows": 512}], _unfused, gate=gate, rule=rule
     )
 
 
-def _unfused(facts: Attention, values: Values) -> Runner:
+def _unfused(spec: SdpaSpec, values: Values) -> Runner:
     rows = int(values["rows"])
 
-    def run(call: AttentionCall) -> Any:
-        return call.unfused(rows, oversized=facts.oversized)
+    def run(call: SdpaCall) -> Any:
+        return call.unfused(rows, oversized=spec.oversized)
 
     return run

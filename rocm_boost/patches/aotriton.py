@@ -10,16 +10,22 @@ import contextlib
 from collections.abc import Sequence
 
 from rocm_boost import installed, log, settings
+from rocm_boost.dispatch.patch import (
+    Patch,
+    Variable,
+)
+from rocm_boost.dispatch.site import VARIABLES_SITE
 from rocm_boost.hardware import child
 from rocm_boost.hardware.architectures import DISPLAY_ONLY
 from rocm_boost.hardware.devices import Device
-from rocm_boost.patching.records import Patch, State, Variable, Verdict
-from rocm_boost.tuning import conditions, results, store
-from rocm_boost.tuning.results import STOCK, Key, Result, Stack, Timing, Way
+from rocm_boost.state import process
+from rocm_boost.tuning import conditions, results, store, timer
+from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Stack, Timing
+from rocm_boost.verdicts import State, Verdict
 
 _NAME = "aotriton"
 VARIABLE = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
-_WAY = Way(_NAME)
+_CANDIDATE = Candidate(_NAME)
 _SECONDS = 60
 _CHECK = "rocm_boost.ops.self_check:answer_for_fused_attention"
 _CHECKED = "head dims 64 to 512"
@@ -57,14 +63,19 @@ def _harm(arch: str | None, version: tuple[int, ...] | None) -> str | None:
 
 def _key(gpu: Device) -> Key:
     version = ".".join(map(str, installed.aotriton_version() or ())) or "unknown"
-    return Key(Stack.of(gpu, "torch"), "torch", "fused attention", f"AOTriton {version}")
+    return Key(
+        Stack.of(gpu, installed.releases("torch")),
+        VARIABLES_SITE,
+        "fused attention",
+        f"AOTriton {version}",
+    )
 
 
 def _scope() -> str:
     return f"{_CHECKED}, kernel images {installed.aotriton_images()}"
 
 
-def _answer(card: Device, *, retry: bool) -> Way | None:
+def _answer(card: Device, *, retry: bool) -> Candidate | None:
     """The stored answer, if it still holds. With `retry`, a no does not."""
     result = store.current().get(_key(card))
     if result is None:
@@ -82,7 +93,7 @@ def _held_back(gpus: Sequence[Device]) -> list[Device]:
 
 def _predict(gpus: Sequence[Device]) -> Verdict:
     version, cards = installed.aotriton_version(), _held_back(gpus)
-    is_enabled = _NAME in settings.current.enabled
+    is_enabled = _NAME in process.settings.enabled
     if not is_enabled and (version is None or not gpus):
         return Verdict(State.OFF, "this torch has no AOTriton" if gpus else "no AMD GPU")
     # The variable reaches every card, so one that it would harm, or that is unknown, rules it out.
@@ -95,7 +106,7 @@ def _predict(gpus: Sequence[Device]) -> Verdict:
         return Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
     if not cards:
         return Verdict(State.OFF, "this GPU needs no opt-in")
-    return _from_results(cards, retry=settings.current.tuning)
+    return _from_results(cards, retry=process.settings.tuning)
 
 
 def _from_results(cards: Sequence[Device], *, retry: bool) -> Verdict:
@@ -104,7 +115,7 @@ def _from_results(cards: Sequence[Device], *, retry: bool) -> Verdict:
         answer = _answer(card, retry=retry)
         if answer is None:
             unchecked.append(card)
-        elif answer != _WAY:
+        elif answer != _CANDIDATE:
             return Verdict(State.OFF, f"fused attention failed its check on {card.arch}")
     if not unchecked:
         return Verdict(State.ON, "fused attention passed its check on this machine")
@@ -119,26 +130,26 @@ def _measure(gpus: Sequence[Device]) -> Verdict:
         with conditions.sole_use(card) as alone:
             kept.refresh()
             before = kept.get(_key(card)) or Result(_key(card))
-            if not alone or _answer(card, retry=settings.current.tuning):
+            if not alone or _answer(card, retry=process.settings.tuning):
                 continue
             if before.running:
                 # We hold the card's lock, so that check took its parent or the machine down.
-                kept.put(Result(before.key, STOCK, (Timing(_WAY, results.CRASHED),)))
+                kept.put(Result(before.key, STOCK, (Timing(_CANDIDATE, results.CRASHED),)))
             elif conditions.time_is_left():
                 _check_on_record(card, before.key)
     return _from_results(cards, retry=False)
 
 
 def _check_on_record(card: Device, key: Key) -> None:
-    kept, start, outcome = store.current(), conditions.clock(), results.SKIPPED
-    kept.put(Result(key, None, (Timing(_WAY, results.RUNNING),)))
+    kept, start, outcome = store.current(), timer.clock(), results.SKIPPED
+    kept.put(Result(key, None, (Timing(_CANDIDATE, results.RUNNING),)))
     try:
         outcome, finding = _check(card)
     finally:  # Ctrl-C is no verdict on the card.
-        seconds = round(conditions.clock() - start, 3)
+        seconds = round(timer.clock() - start, 3)
         conditions.spend(seconds)
-        choice = {results.UNTIMED: _WAY, results.SKIPPED: None}.get(outcome, STOCK)
-        kept.put(Result(key, choice, (Timing(_WAY, outcome),), _scope(), seconds=seconds))
+        choice = {results.UNTIMED: _CANDIDATE, results.SKIPPED: None}.get(outcome, STOCK)
+        kept.put(Result(key, choice, (Timing(_CANDIDATE, outcome),), _scope(), seconds=seconds))
     (log.warning if seconds > 1 else log.info)(
         "spent %.1f s%s checking torch's experimental attention on %s: %s",
         *(seconds, ", once," if choice else "", card.arch, finding),
@@ -147,7 +158,7 @@ def _check_on_record(card: Device, key: Key) -> None:
 
 def _check(card: Device) -> tuple[str, str]:
     """The outcome to store, and the same in words."""
-    seconds = float(settings.current.set_for(_NAME).get("seconds", _SECONDS))
+    seconds = float(process.settings.set_for(_NAME).get("seconds", _SECONDS))
     answers = child.answers(_CHECK, [f"cuda:{card.index}"], seconds, {VARIABLE: "1"})
     try:
         with contextlib.closing(answers):

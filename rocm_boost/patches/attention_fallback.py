@@ -5,21 +5,24 @@ RDNA 2 has no fused kernel, and on some builds the newer cards' kernel does not 
 
 from __future__ import annotations
 
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch.patch import (
+    Example,
+    Patch,
+)
 from rocm_boost.hardware.architectures import EVERY_CARD
-from rocm_boost.patches._common import ROWS, repair_sites
-from rocm_boost.patching.records import Example, Patch
-from rocm_boost.routes.facts import Attention
+from rocm_boost.patches._common import ROWS, unfused_repair
 
 
-def _rule(call: Attention) -> str | None:
-    is_needed = call.cannot_launch or call.oversized
+def _rule(spec: SdpaSpec) -> str | None:
+    is_needed = spec.cannot_launch or spec.oversized
     return None if is_needed else "the stock call is not expected to fail"
 
 
 PATCH = Patch(
     "attention-fallback",
     "Runs attention in pieces where torch's cannot launch or fit",
-    repair_sites(EVERY_CARD, rule=_rule),
+    (unfused_repair(EVERY_CARD, rule=_rule),),
     parameters=(ROWS,),
     examples=(
         Example(

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost import settings
+from rocm_boost.calls.launch.call import Launch
+from rocm_boost.calls.launch.specs import (
+    PackedPrefillSpec,
+)
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Objection,
+    Patch,
+    Values,
+)
+from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 from rocm_boost.patches._common import (
@@ -16,41 +28,38 @@ from rocm_boost.patches._common import (
     not_half,
     too_large,
 )
-from rocm_boost.patching.records import Example, Patch, Site, State, Values, Verdict
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Attention, Prefill
+from rocm_boost.state import process
 from rocm_boost.tuning import toolchain
-from rocm_boost.tuning.trial import Runner
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import State, Verdict
 
 if TYPE_CHECKING:
-    from rocm_boost.routes.attention_call import AttentionCall
-    from rocm_boost.routes.launch import Launch
-
+    from rocm_boost.calls.sdpa.call import SdpaCall
 _NAME = "attention-kernel"
 _PACKED_ARGUMENTS = ("Q", "K", "V", "Out", "B_Start_Loc", "B_Seqlen", "sm_scale")
 
 
-def _guard(call: Attention | Prefill) -> str | None:
-    if not 16 <= call.head_dim <= 256:
+def _guard(spec: SdpaSpec | PackedPrefillSpec) -> str | None:
+    if not 16 <= spec.head_dim <= 256:
         return "the head dim is not from 16 to 256"
-    return call.unusual or not_half(call.dtype) or no_triton(call.device)
+    return spec.unsupported or not_half(spec.dtype) or no_triton(spec.device)
 
 
-def _guard_sdpa(call: Attention) -> str | None:
-    if call.masked:
+def _guard_sdpa(spec: SdpaSpec) -> str | None:
+    if spec.masked:
         return "a mask"
-    if call.recorded:
+    if spec.recorded:
         return "a dispatch mode would not see it"
-    if call.backend_is_chosen and _NAME not in settings.current.enabled:
+    if spec.backend_is_chosen and _NAME not in process.settings.enabled:
         return "the program has chosen SDPA's backend"
-    return _guard(call)
+    return _guard(spec)
 
 
-def _candidates(call: Attention | Prefill) -> list[Values]:
-    ragged = isinstance(call, Prefill) and call.sequences > 1
-    target = devices.kernel_target(call.device.index)
-    fp16 = call.dtype == "float16"
-    tiles = attention_tiles(target, call.head_dim, causal=call.causal, ragged=ragged, fp16=fp16)
+def _candidates(spec: SdpaSpec | PackedPrefillSpec) -> list[Values]:
+    ragged = isinstance(spec, PackedPrefillSpec) and spec.sequences > 1
+    target = devices.kernel_target(spec.device.index)
+    fp16 = spec.dtype == "float16"
+    tiles = attention_tiles(target, spec.head_dim, causal=spec.causal, ragged=ragged, fp16=fp16)
     return [tile._asdict() for tile in tiles]
 
 
@@ -58,28 +67,28 @@ def _tile(values: Values) -> AttentionTile:
     return AttentionTile(**{name: int(value) for name, value in values.items()})
 
 
-def _fits(call: Attention | Prefill, values: Values) -> str | None:
-    if values in _candidates(call):  # The tests compile these for their cards.
+def _fits(spec: SdpaSpec | PackedPrefillSpec, values: Values) -> Objection:
+    if values in _candidates(spec):  # The tests compile these for their cards.
         return None
     tile = _tile(values)
-    widest, _ = split_head_dim(call.head_dim)  # The operands take turns in shared memory.
-    return too_large(call.device, max(tile.block_m, tile.block_n) * widest)
+    widest, _ = split_head_dim(spec.head_dim)  # The operands take turns in shared memory.
+    return too_large(spec.device, max(tile.block_m, tile.block_n) * widest)
 
 
-def _prepare_sdpa(facts: Attention, values: Values) -> Runner:
+def _prepare_sdpa(spec: SdpaSpec, values: Values) -> Runner:
     toolchain.require()
     from rocm_boost.ops.attention import attention
 
     tile = _tile(values)
 
-    def run(call: AttentionCall) -> Any:
+    def run(call: SdpaCall) -> Any:
         query, key, value = call.query, call.key, call.value
-        return attention(query, key, value, causal=facts.causal, scale=call.scale, tile=tile)
+        return attention(query, key, value, causal=spec.causal, scale=call.scale, tile=tile)
 
     return run
 
 
-def _prepare_packed(facts: Prefill, values: Values) -> Runner:
+def _prepare_packed(spec: PackedPrefillSpec, values: Values) -> Runner:
     toolchain.require()
     from rocm_boost.ops.attention import packed_attention
 
@@ -90,10 +99,10 @@ def _prepare_packed(facts: Prefill, values: Values) -> Runner:
         if query.requires_grad or key.requires_grad or value.requires_grad or out.requires_grad:
             # The hosts' kernels take tensors that want gradients, and give none.
             query, key, value, out = (tensor.detach() for tensor in (query, key, value, out))
-        if starts.numel() > facts.sequences + 1:  # It is part of a longer buffer.
-            starts = starts[: facts.sequences]
+        if starts.numel() > spec.sequences + 1:  # It is part of a longer buffer.
+            starts = starts[: spec.sequences]
         window: tuple[int | None, int | None] = (None, None)
-        if facts.windowed:  # The hosts write "no bound" as 0.
+        if spec.windowed:  # The hosts write "no bound" as 0.
             left, right = launch["SLIDING_WINDOW_Q"], launch["SLIDING_WINDOW_K"]
             window = (left if left > 0 else None, right if right > 0 else None)
         packed_attention(
@@ -102,10 +111,10 @@ def _prepare_packed(facts: Prefill, values: Values) -> Runner:
             value,
             starts,
             lengths,
-            facts.longest,
+            spec.longest,
             out=out,
-            causal=facts.causal,
-            scale=scale * facts.scale_factor,
+            causal=spec.causal,
+            scale=scale * spec.scale_factor,
             window=window,
             tile=tile,
         )
@@ -113,11 +122,11 @@ def _prepare_packed(facts: Prefill, values: Values) -> Runner:
     return run
 
 
-def _guard_packed(call: Prefill) -> str | None:
-    return call.extra or _guard(call)
+def _guard_packed(spec: PackedPrefillSpec) -> str | None:
+    return spec.needs_hosts_kernel or _guard(spec)
 
 
-def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
+def _predict(site: Site, arch: str, expected: Verdict) -> Verdict | None:
     cause = toolchain.problem(arch)
     return Verdict(State.OFF, cause) if cause else None
 
@@ -146,13 +155,16 @@ PATCH = Patch(
     _NAME,
     "Runs attention on our own Triton kernel",
     (
-        *(
-            Site(seam, _guard_packed, _candidates, _prepare_packed, fits=_fits, predict=_predict)
-            for seam in (seams.VLLM_ENCODER_PREFILL, seams.SGLANG_VISION_PREFILL)
+        Implementation(
+            PackedPrefillSpec,
+            _guard_packed,
+            _candidates,
+            _prepare_packed,
+            fits=_fits,
+            predict=_predict,
         ),
-        *(
-            Site(seam, _guard_sdpa, _candidates, _prepare_sdpa, fits=_fits, predict=_predict)
-            for seam in seams.NATIVE_ATTENTION
+        Implementation(
+            SdpaSpec, _guard_sdpa, _candidates, _prepare_sdpa, fits=_fits, predict=_predict
         ),
     ),
     parameters=(
@@ -176,5 +188,5 @@ PATCH = Patch(
         ),
     ),
     own_kernel=True,
-    lean=True,
+    linear_memory=True,
 )

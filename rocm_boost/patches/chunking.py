@@ -4,41 +4,55 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Objection,
+    Patch,
+    Values,
+)
 from rocm_boost.patches._common import ROWS, at_least, exactly, not_half
-from rocm_boost.patching.records import Example, Moot, Patch, Site, Values
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Attention
-from rocm_boost.tuning.trial import Runner
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import Decline, Why
 
 if TYPE_CHECKING:
-    from rocm_boost.routes.attention_call import AttentionCall
+    from rocm_boost.calls.sdpa.call import SdpaCall
 
 # gfx1200 was not timed, but runs gfx1201's kernels.
 _GATE = frozenset({"gfx1151", "gfx1200", "gfx1201"})
 
 
-def _guard(call: Attention) -> str | None:
-    if call.compiled:
+def _guard(spec: SdpaSpec) -> str | None:
+    if spec.compiled:
         return "under torch.compile"
-    if call.masked or call.causal:
+    if spec.masked or spec.causal:
         return "a mask, or causal attention"
-    return call.unusual or not_half(call.dtype)
+    return spec.unsupported or not_half(spec.dtype)
 
 
-def _rule(call: Attention) -> str | None:
-    return None if call.dtype == "bfloat16" else "only bfloat16 was timed"
+def _rule(spec: SdpaSpec) -> str | None:
+    return None if spec.dtype == "bfloat16" else "only bfloat16 was timed"
 
 
-def _fits(call: Attention, values: Values) -> str | None:
-    return None if call.queries > int(values["rows"]) else Moot("the queries fit in one chunk")
+def _candidates(spec: SdpaSpec) -> list[Values]:
+    return [{"rows": rows} for rows in (512, 2048, 1024, 256, 4096)]
 
 
-def _prepare(facts: Attention, values: Values) -> Runner:
+def _fits(spec: SdpaSpec, values: Values) -> Objection:
+    return (
+        None
+        if spec.queries > int(values["rows"])
+        else Decline(Why.NO_EFFECT, "the queries fit in one chunk")
+    )
+
+
+def _prepare(spec: SdpaSpec, values: Values) -> Runner:
     from rocm_boost.ops.chunked import chunked_attention
 
     rows = int(values["rows"])
 
-    def run(call: AttentionCall) -> Any:
+    def run(call: SdpaCall) -> Any:
         return chunked_attention(
             *call.inputs(), rows=rows, scale=call.scale, grouped=call.grouped, sdpa=call.function
         )
@@ -49,21 +63,10 @@ def _prepare(facts: Attention, values: Values) -> Runner:
 PATCH = Patch(
     "chunking",
     "Runs long attention 512 queries at a time",
-    tuple(
-        Site(
-            seam,
-            _guard,
-            lambda _: [{"rows": rows} for rows in (512, 2048, 1024, 256, 4096)],
-            _prepare,
-            _GATE,
-            _rule,
-            _fits,
-        )
-        for seam in seams.DIFFUSERS_ATTENTION
-    ),
+    (Implementation(SdpaSpec, _guard, _candidates, _prepare, gate=_GATE, rule=_rule, fits=_fits),),
     parameters=(
         ROWS,
-        at_least("min_tokens", "fewest queries and keys", 8192, lambda c: min(c.queries, c.keys)),
+        at_least("min_tokens", "fewest queries and keys", 8192, lambda s: min(s.queries, s.keys)),
         exactly("heads", "number of heads", 32),
         exactly("head_dim", "size of a head", 128),
     ),
@@ -75,5 +78,5 @@ PATCH = Patch(
             small={"tokens": 600, "prefix": 40, "heads": 2},
         ),
     ),
-    lean=True,
+    linear_memory=True,
 )

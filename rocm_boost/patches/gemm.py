@@ -1,102 +1,106 @@
-"""Sends each of SGLang's linear layers to the best backend: torch, aiter, or our Triton GEMM."""
+"""Sends each linear layer to the best backend: torch, aiter, or our Triton GEMM."""
 
 from __future__ import annotations
 
-import functools
-import os
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost import installed, log, settings
+from rocm_boost import installed, log
+from rocm_boost.calls.linear.spec import LinearSpec
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Objection,
+    Patch,
+    Values,
+)
+from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import GemmTile, gemm_tiles
 from rocm_boost.patches._common import STAGES, WARPS, block, no_triton, not_half, too_large
-from rocm_boost.patching.records import Example, Moot, Patch, Site, State, Values, Verdict
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Matmul
 from rocm_boost.settings import Parameter
+from rocm_boost.state import process
 from rocm_boost.tuning import toolchain
-from rocm_boost.tuning.trial import Runner
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import Decline, State, Verdict, Why
 
 if TYPE_CHECKING:
-    from rocm_boost.routes.linear import LinearCall
+    from rocm_boost.calls.linear.call import LinearCall
 
 _NAME = "gemm"
 _GATE = frozenset({"gfx1250"})
 _AITER_MAX_ELEMENTS = 2**31  # Its kernels fault from there on.
 
 
-def _no_aiter() -> str | None:
-    if settings.flag("SGLANG_USE_AITER") is False:
-        return "SGLANG_USE_AITER is off"
-    return None if installed.has_aiter() else "aiter is not installed"
+def _no_aiter(forbidden: str | None) -> str | None:
+    return forbidden or (None if installed.has_aiter() else "aiter is not installed")
 
 
-def _not_for_aiter(call: Matmul) -> str | None:
-    if max(call.m * call.k, call.m * call.n, call.n * call.k) >= _AITER_MAX_ELEMENTS:
+def _not_for_aiter(spec: LinearSpec) -> str | None:
+    if max(spec.m * spec.k, spec.m * spec.n, spec.n * spec.k) >= _AITER_MAX_ELEMENTS:
         return "an operand is too large for aiter"
-    if not (call.device.is_gpu or call.device.simulated_arch):
+    if not (spec.device.is_gpu or spec.device.simulated_arch):
         return "aiter needs a GPU"
-    return _no_aiter()
+    return _no_aiter(spec.no_aiter)
 
 
-def _guard(call: Matmul) -> str | None:
-    return call.unusual or not_half(call.dtype)
+def _guard(spec: LinearSpec) -> str | None:
+    return spec.unsupported or not_half(spec.dtype)
 
 
-def _candidates(call: Matmul) -> list[Values]:
-    tiles = gemm_tiles(devices.kernel_target(call.device.index))
+def _candidates(spec: LinearSpec) -> list[Values]:
+    tiles = gemm_tiles(devices.kernel_target(spec.device.index))
     ours: list[Values] = [{"backend": "triton", **tile._asdict()} for tile in tiles]
-    asked_for_ours = settings.current.set_for(_NAME).get("backend") == "triton"
+    asked_for_ours = process.settings.set_for(_NAME).get("backend") == "triton"
     aiter: Values = {"backend": "aiter"}
     # Listed even where it cannot run, so that a stored result that names it is still understood.
-    return [*ours, aiter] if asked_for_ours or _not_for_aiter(call) else [aiter, *ours]
+    return [*ours, aiter] if asked_for_ours or _not_for_aiter(spec) else [aiter, *ours]
 
 
-def _tile(call: Matmul, values: Values) -> GemmTile:
+def _tile(spec: LinearSpec, values: Values) -> GemmTile:
     """Values that chose aiter have no tile, though the user may turn them to our GEMM."""
-    first = gemm_tiles(devices.kernel_target(call.device.index))[0]
-    chosen = {**first._asdict(), **settings.current.set_for(_NAME), **values}
+    first = gemm_tiles(devices.kernel_target(spec.device.index))[0]
+    chosen = {**first._asdict(), **process.settings.set_for(_NAME), **values}
     return GemmTile(*(int(chosen[name]) for name in GemmTile._fields))
 
 
-def _fits(call: Matmul, values: Values) -> str | None:
+def _fits(spec: LinearSpec, values: Values) -> Objection:
     if values["backend"] == "torch":
-        return Moot("gemm.backend is torch")
+        return Decline(Why.NO_EFFECT, "gemm.backend is torch")
     if values["backend"] == "aiter":
-        return _not_for_aiter(call)
-    tile = _tile(call, values)
-    if tile in gemm_tiles(devices.kernel_target(call.device.index)):
-        return no_triton(call.device)
+        return _not_for_aiter(spec)
+    tile = _tile(spec, values)
+    if tile in gemm_tiles(devices.kernel_target(spec.device.index)):
+        return no_triton(spec.device)
     # Without prefetching, the two operands take turns in shared memory.
     rows = (tile.block_m + tile.block_n) * (tile.stages - 1) or max(tile.block_m, tile.block_n)
-    return no_triton(call.device) or too_large(call.device, rows * tile.block_k)
+    return no_triton(spec.device) or too_large(spec.device, rows * tile.block_k)
 
 
-@functools.cache
 def _import_tgemm() -> Any:
-    """aiter's GEMM, or why there is none: the import is too slow to repeat when it fails."""
-    try:
-        from aiter.tuned_gemm import tgemm
-    except Exception as error:
-        if devices.is_out_of_memory(error):
-            raise
-        # Said here, under the topic of any failure of this patch, since a trial would not say it.
-        log.warn_once(("failed", _NAME), "gemm cannot import aiter (%s)", log.summary(error))
-        return log.summary(error)  # Not the error, whose frames hold the program's model.
-    return tgemm
+    """aiter's GEMM. The import may compile for minutes, so one that fails is not tried again."""
+    if "aiter" not in process.failed_imports:
+        try:
+            from aiter.tuned_gemm import tgemm
+        except Exception as error:
+            if devices.is_out_of_memory(error):
+                raise
+            # Not the error itself, whose frames hold the program's model.
+            cause = process.failed_imports["aiter"] = log.summary(error)
+            log.warn_once(("failed", _NAME), "gemm cannot import aiter (%s)", cause)
+        else:
+            return tgemm
+    raise ImportError(process.failed_imports["aiter"])
 
 
-def _prepare(facts: Matmul, values: Values) -> Runner:
+def _prepare(spec: LinearSpec, values: Values) -> Runner:
     if values["backend"] == "aiter":
-        tgemm = _import_tgemm()  # Not before the first call that it takes: it may compile.
-        if isinstance(tgemm, str):
-            raise ImportError(tgemm)
+        tgemm = _import_tgemm()
         return lambda call: tgemm.mm(call.x, call.weight, call.bias)
 
     toolchain.require()
     from rocm_boost.ops.gemm import linear
 
-    tile = _tile(facts, values)
+    tile = _tile(spec, values)
 
     def run(call: LinearCall) -> Any:
         return linear(call.x, call.weight, call.bias, tile=tile)
@@ -104,13 +108,11 @@ def _prepare(facts: Matmul, values: Values) -> Runner:
     return run
 
 
-def _predict(source: str, arch: str, expected: Verdict) -> Verdict | None:
-    if os.environ.get(seams.SGLANG_TGEMM_VARIABLE):
-        return Verdict(State.OFF, f"{seams.SGLANG_TGEMM_VARIABLE} is set, and that wins")
-    no_aiter = _no_aiter()
+def _predict(site: Site, arch: str, expected: Verdict) -> Verdict | None:
+    no_aiter = _no_aiter(site.forbids("aiter"))
     if no_aiter and (no_kernel := toolchain.problem(arch)):
         return Verdict(State.OFF, f"{no_aiter}, and {no_kernel}")
-    if arch not in _GATE or _NAME in settings.current.enabled:
+    if arch not in _GATE or _NAME in process.settings.enabled:
         return None
     if no_aiter:
         return Verdict(State.TRIAL, no_aiter)
@@ -123,15 +125,15 @@ PATCH = Patch(
     _NAME,
     "Picks the backend of each linear layer",
     (
-        Site(
-            seams.SGLANG_LINEAR,
+        Implementation(
+            LinearSpec,
             _guard,
             _candidates,
             _prepare,
-            _GATE,
-            _not_for_aiter,
-            _fits,
-            _predict,
+            gate=_GATE,
+            rule=_not_for_aiter,
+            fits=_fits,
+            predict=_predict,
         ),
     ),
     parameters=(

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Patch,
+)
 from rocm_boost.hardware import devices
 from rocm_boost.patches._common import at_least, exactly, not_half
-from rocm_boost.patching.records import Example, Patch, Site
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Attention
 
 if TYPE_CHECKING:
-    from rocm_boost.routes.attention_call import AttentionCall
+    from rocm_boost.calls.sdpa.call import SdpaCall
 
 
-def _guard(call: Attention) -> str | None:
-    if call.compiled:
+def _guard(spec: SdpaSpec) -> str | None:
+    if spec.compiled:
         return "under torch.compile"
-    cause = call.unusual or not_half(call.dtype)
-    return cause or (None if call.strided else "each head is contiguous already")
+    cause = spec.unsupported or not_half(spec.dtype)
+    return cause or (None if spec.strided else "each head is contiguous already")
 
 
-def _run(call: AttentionCall) -> Any:
+def _run(call: SdpaCall) -> Any:
     from rocm_boost.ops.layout import laid_out_like
 
     try:
@@ -38,12 +41,13 @@ def _run(call: AttentionCall) -> Any:
 PATCH = Patch(
     "kv-layout",
     "Makes each head contiguous before long attention",
-    tuple(
-        Site(seam, _guard, lambda _: [{}], lambda *_: _run, frozenset({"gfx1151"}))
-        for seam in seams.DIFFUSERS_ATTENTION
+    (
+        Implementation(
+            SdpaSpec, _guard, lambda _: [{}], lambda *_: _run, gate=frozenset({"gfx1151"})
+        ),
     ),
     parameters=(
-        at_least("min_tokens", "fewest queries and keys", 5120, lambda c: min(c.queries, c.keys)),
+        at_least("min_tokens", "fewest queries and keys", 5120, lambda s: min(s.queries, s.keys)),
         exactly("head_dim", "size of a head", 128),
     ),
     examples=(

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocm_boost import settings
+from rocm_boost.dispatch.patch import (
+    Patch,
+    Variable,
+)
 from rocm_boost.hardware.architectures import DISPLAY_ONLY, RDNA3_PLUS
 from rocm_boost.hardware.devices import Device
-from rocm_boost.patching.records import Patch, State, Variable, Verdict
+from rocm_boost.state import process
+from rocm_boost.verdicts import State, Verdict
 
 
 def _predict(gpus: Sequence[Device]) -> Verdict:
-    if "miopen" in settings.current.enabled:
+    if "miopen" in process.settings.enabled:
         return Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
     # The variable reaches every card in the process, and costs speed on some.
     computing = [gpu for gpu in gpus if gpu.arch not in DISPLAY_ONLY] or gpus

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rocm_boost.calls.launch.call import Launch
+from rocm_boost.calls.launch.specs import (
+    PackedPrefillSpec,
+    PagedPrefillSpec,
+    PrefillSpec,
+)
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Objection,
+    Patch,
+    Values,
+)
 from rocm_boost.hardware.architectures import RDNA3_PLUS
-from rocm_boost.patches._common import block, not_half, padded, too_large, upstream_if
-from rocm_boost.patching.records import Example, Moot, Patch, Site, Upstream, Values
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Prefill
-from rocm_boost.tuning.trial import Runner
-
-if TYPE_CHECKING:
-    from rocm_boost.routes.launch import Launch
+from rocm_boost.patches._common import block, not_half, padded, too_large, upstream_if_tuned
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import Decline, Why
 
 _ARGUMENTS = {"block_m": "BLOCK_M", "block_n": "BLOCK_N", "cache_block": "BLOCK_SIZE"}
-_NARROW = Upstream("the host already launches a narrow tile")
+_NARROW = Decline(Why.UPSTREAM, "the host already launches a narrow tile")
 
 PACKED_TILES: list[Values] = [{"block_n": width} for width in (32, 16, 64)]
 TEXT_TILES: list[Values] = [
@@ -24,30 +32,30 @@ TEXT_TILES: list[Values] = [
 ]
 
 
-def _guard(call: Prefill) -> str | None:
-    cause = call.unusual or not_half(call.dtype)
-    return cause or (_NARROW if call.tile["block_n"] <= 32 else None)
+def _guard(spec: PrefillSpec) -> Objection:
+    cause = spec.unsupported or not_half(spec.dtype)
+    return cause or (_NARROW if spec.tile["block_n"] <= 32 else None)
 
 
-def _guard_sglang(call: Prefill) -> str | None:
-    return "SGLang's causal path gives NaN with a narrow tile" if call.causal else _guard(call)
+def _guard_packed(spec: PackedPrefillSpec) -> Objection:
+    return spec.needs_hosts_tile or _guard(spec)
 
 
-def _narrowed(call: Prefill, values: Values) -> dict[str, int]:
+def _narrowed(spec: PrefillSpec, values: Values) -> dict[str, int]:
     """The values are caps: a tile that the host chose is never widened."""
-    return {**call.tile, **{name: min(int(cap), call.tile[name]) for name, cap in values.items()}}
+    return {**spec.tile, **{name: min(int(cap), spec.tile[name]) for name, cap in values.items()}}
 
 
-def _fits(call: Prefill, values: Values) -> str | None:
-    tile = _narrowed(call, values)
-    if tile == call.tile:
-        return Moot("the host's tile is no wider than that")
+def _fits(spec: PrefillSpec, values: Values) -> Objection:
+    tile = _narrowed(spec, values)
+    if tile == spec.tile:
+        return Decline(Why.NO_EFFECT, "the host's tile is no wider than that")
     # Queries, keys and values take turns in shared memory.
-    return too_large(call.device, max(tile.values()) * padded(call.head_dim))
+    return too_large(spec.device, max(tile.values()) * padded(spec.head_dim))
 
 
-def _prepare(facts: Prefill, values: Values) -> Runner:
-    changes = {_ARGUMENTS[name]: size for name, size in _narrowed(facts, values).items()}
+def _prepare(spec: PrefillSpec, values: Values) -> Runner:
+    changes = {_ARGUMENTS[name]: size for name, size in _narrowed(spec, values).items()}
 
     def run(launch: Launch) -> Any:
         return launch.changed(changes)
@@ -62,29 +70,23 @@ PATCH = Patch(
     "prefill-tile",
     "Narrows the key tile of Triton prefill attention",
     (
-        Site(
-            seams.VLLM_ENCODER_PREFILL,
-            _guard,
+        Implementation(
+            PackedPrefillSpec,
+            _guard_packed,
             lambda _: PACKED_TILES,
             _prepare,
-            RDNA3_PLUS,
+            gate=RDNA3_PLUS,
+            timed_at=("vllm.encoder-prefill",),
             fits=_fits,
-            predict=upstream_if(r"_prefer_narrow_kv_tile\(\)", RDNA3_PLUS, _NARROW),
+            predict=upstream_if_tuned,
         ),
-        Site(
-            seams.VLLM_TEXT_PREFILL,
+        Implementation(
+            PagedPrefillSpec,
             _guard,
             lambda _: TEXT_TILES,
             _prepare,
             fits=_fits,
-            predict=upstream_if(r"\bon_rdna\(\)", RDNA3_PLUS, _NARROW),
-        ),
-        Site(
-            seams.SGLANG_VISION_PREFILL,
-            _guard_sglang,
-            lambda _: PACKED_TILES,
-            _prepare,
-            fits=_fits,
+            predict=upstream_if_tuned,
         ),
     ),
     parameters=(

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rocm_boost.calls.launch.call import Launch, options
+from rocm_boost.calls.launch.specs import (
+    UnifiedAttentionSpec,
+)
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Objection,
+    Patch,
+    Values,
+)
 from rocm_boost.patches._common import (
     STAGES,
     WARPS,
@@ -15,17 +26,10 @@ from rocm_boost.patches._common import (
     not_half,
     padded,
     too_large,
-    upstream_if,
+    upstream_if_tuned,
 )
-from rocm_boost.patching.records import Example, Patch, Site, Upstream, Values
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Prefill
-from rocm_boost.tuning.trial import Runner
-
-if TYPE_CHECKING:
-    from rocm_boost.routes.launch import Launch
-
-_TUNED = Upstream("vLLM already tunes this launch")
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import Decline, Why
 
 
 def _tiles(*rows: tuple[int, ...]) -> list[Values]:
@@ -41,31 +45,29 @@ UP_TO_128 = _tiles(
 WIDER = _tiles((64, 32, 8, 1, 0), (128, 32, 8, 1, 0), (64, 16, 8, 1, 0), (32, 32, 4, 1, 0))
 
 
-def _guard(call: Prefill) -> str | None:
-    cause = call.unusual or not_half(call.dtype)
-    return cause or (_TUNED if call.tile["warps"] else None)
+def _guard(spec: UnifiedAttentionSpec) -> Objection:
+    upstream = spec.upstream and Decline(Why.UPSTREAM, spec.upstream)
+    return spec.unsupported or not_half(spec.dtype) or upstream
 
 
-def _candidates(call: Prefill) -> list[Values]:
-    tiles = UP_TO_128 if call.head_dim <= 128 else WIDER
-    return sorted(tiles, key=lambda tile: _fits(call, tile) is not None)
+def _candidates(spec: UnifiedAttentionSpec) -> list[Values]:
+    tiles = UP_TO_128 if spec.head_dim <= 128 else WIDER
+    return sorted(tiles, key=lambda tile: _fits(spec, tile) is not None)
 
 
-def _fits(call: Prefill, values: Values) -> str | None:
+def _fits(spec: UnifiedAttentionSpec, values: Values) -> Objection:
     rows, keys = int(values["block_m"]), int(values["tile"])
-    if rows < call.heads // call.kv_heads:
+    if rows < spec.heads // spec.kv_heads:
         return "block_m is less than the query heads of one KV head"
     # The queries pass through before the loop. Only a pipelined loop holds keys and values at once.
     in_loop = keys * min(2, int(values["stages"]))
-    return too_large(call.device, max(rows, in_loop) * padded(call.head_dim))
+    return too_large(spec.device, max(rows, in_loop) * padded(spec.head_dim))
 
 
-def _prepare(facts: Prefill, values: Values) -> Runner:
-    from rocm_boost.routes.launch import options
-
+def _prepare(spec: UnifiedAttentionSpec, values: Values) -> Runner:
     # A tile's rows are tokens times the query heads of one KV head, and the grid counts tiles.
-    tokens = int(values["block_m"]) // (facts.heads // facts.kv_heads)
-    grid = (facts.tokens // tokens + facts.sequences, facts.kv_heads)
+    tokens = int(values["block_m"]) // (spec.heads // spec.kv_heads)
+    grid = (spec.tokens // tokens + spec.sequences, spec.kv_heads)
     changes = {
         "BLOCK_M": values["block_m"],
         "BLOCK_Q": tokens,
@@ -92,14 +94,14 @@ PATCH = Patch(
     "unified-tile",
     "Gives unified attention a prefill-sized tile",
     (
-        Site(
-            seams.VLLM_UNIFIED,
+        Implementation(
+            UnifiedAttentionSpec,
             _guard,
             _candidates,
             _prepare,
-            frozenset({"gfx1150"}),
+            gate=frozenset({"gfx1150"}),
             fits=_fits,
-            predict=upstream_if("_GFX1100_2D_CONFIGS", frozenset({"gfx1100", "gfx1201"}), _TUNED),
+            predict=upstream_if_tuned,
         ),
     ),
     parameters=(
@@ -108,8 +110,8 @@ PATCH = Patch(
         WARPS,
         STAGES,
         WAVES_PER_EU,
-        at_least("min_query", "the batch's longest query, at least", 65, lambda c: c.longest),
-        at_most("max_query", "the batch's longest query, at most", 4095, lambda c: c.longest),
+        at_least("min_query", "the batch's longest query, at least", 65, lambda spec: spec.longest),
+        at_most("max_query", "the batch's longest query, at most", 4095, lambda spec: spec.longest),
         exactly("heads", "number of query heads", 32),
         exactly("kv_heads", "number of KV heads", 8),
         exactly("head_dim", "size of a head", 128),

@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rocm_boost.calls.launch.call import Launch, options
+from rocm_boost.calls.launch.specs import (
+    W4a16Spec,
+)
+from rocm_boost.dispatch.patch import (
+    Example,
+    Implementation,
+    Limit,
+    Objection,
+    Patch,
+    Values,
+)
 from rocm_boost.patches._common import (
     STAGES,
     WARPS,
@@ -14,18 +26,10 @@ from rocm_boost.patches._common import (
     block,
     not_half,
     too_large,
-    upstream_if,
+    upstream_if_tuned,
 )
-from rocm_boost.patching.records import Example, Limit, Patch, Site, Upstream, Values
-from rocm_boost.routes import seams
-from rocm_boost.routes.facts import Matmul
-from rocm_boost.tuning.trial import Runner
-
-if TYPE_CHECKING:
-    from rocm_boost.routes.launch import Launch
-
-_TUNED = Upstream("vLLM already tunes this launch")
-_TUNED_ARCHS = frozenset({"gfx1151", "gfx1200", "gfx1201"})
+from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.verdicts import Decline, Why
 
 _TIMED_LAYERS = ((19456, 2560), (2560, 9728), (6144, 2560), (2560, 4096))
 """(N, K) of Qwen3-VL-4B's layers."""
@@ -37,37 +41,29 @@ TILES: list[Values] = [
 ]
 
 
-def _untuned_tile(m: int) -> Values:
-    """What vLLM launches on a card that it has no table for. A table may use these at other M."""
-    rows, columns = (32, 64) if m <= 32 else (64, 64) if m <= 64 else (128, 128)
-    return {"block_m": rows, "block_n": columns, "block_k": 32, "warps": 4}
+def _guard(spec: W4a16Spec) -> Objection:
+    upstream = spec.upstream and Decline(Why.UPSTREAM, spec.upstream)
+    return spec.unsupported or not_half(spec.dtype) or upstream
 
 
-def _guard(call: Matmul) -> str | None:
-    untuned = call.tile == _untuned_tile(call.m)
-    return call.unusual or not_half(call.dtype) or (None if untuned else _TUNED)
-
-
-def _candidates(call: Matmul) -> list[Values]:
+def _candidates(spec: W4a16Spec) -> list[Values]:
     return [
-        {**tile, "block_k": max(16, math.gcd(int(tile["block_k"]), call.group_size))}
+        {**tile, "block_k": max(16, math.gcd(int(tile["block_k"]), spec.group_size))}
         for tile in TILES
     ]
 
 
-def _fits(call: Matmul, values: Values) -> str | None:
+def _fits(spec: W4a16Spec, values: Values) -> Objection:
     rows, columns, depth = (int(values[f"block_{side}"]) for side in "mnk")
-    if call.group_size % depth:  # The kernel loads one scale for each step along K.
-        return f"block_k={depth} does not divide the group size, {call.group_size}"
+    if spec.group_size % depth:  # The kernel loads one scale for each step along K.
+        return f"block_k={depth} does not divide the group size, {spec.group_size}"
     # An upper bound: for a few tiles the compiler keeps the weights in registers.
     prefetched = rows * (int(values["stages"]) - 1)
-    return too_large(call.device, max(rows, prefetched + columns) * depth)
+    return too_large(spec.device, max(rows, prefetched + columns) * depth)
 
 
-def _prepare(facts: Matmul, values: Values) -> Runner:
-    from rocm_boost.routes.launch import options
-
-    grid = (-(-facts.m // int(values["block_m"])), -(-facts.n // int(values["block_n"])))
+def _prepare(spec: W4a16Spec, values: Values) -> Runner:
+    grid = (-(-spec.m // int(values["block_m"])), -(-spec.n // int(values["block_n"])))
     changes = {f"BLOCK_{side.upper()}": values[f"block_{side}"] for side in "mnk"}
     changes |= options(values["warps"], values["stages"], values["waves_per_eu"])
 
@@ -81,14 +77,14 @@ PATCH = Patch(
     "w4a16-tile",
     "Retiles the 4-bit GEMM for prefill",
     (
-        Site(
-            seams.VLLM_W4A16,
+        Implementation(
+            W4a16Spec,
             _guard,
             _candidates,
             _prepare,
-            frozenset({"gfx1150"}),
+            gate=frozenset({"gfx1150"}),
             fits=_fits,
-            predict=upstream_if(r"\b_on_gfx1151\(\)", _TUNED_ARCHS, _TUNED),
+            predict=upstream_if_tuned,
         ),
     ),
     parameters=(
@@ -98,14 +94,14 @@ PATCH = Patch(
         WARPS,
         STAGES,
         WAVES_PER_EU,
-        at_least("min_m", "fewest rows", 513, lambda call: call.m),
-        at_most("max_m", "most rows", 1024, lambda call: call.m),
+        at_least("min_m", "fewest rows", 513, lambda spec: spec.m),
+        at_most("max_m", "most rows", 1024, lambda spec: spec.m),
         Limit(
             "timed_layers",
             "only the (N, K) of Qwen3-VL-4B",
             high=1,
             default=1,
-            holds=lambda call, _: (call.n, call.k) in _TIMED_LAYERS,
+            holds=lambda spec, _: (spec.n, spec.k) in _TIMED_LAYERS,
         ),
     ),
     examples=tuple(

@@ -5,20 +5,27 @@ Some builds return garbage there, and the others build the whole score matrix.
 
 from __future__ import annotations
 
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch.patch import (
+    Example,
+    Patch,
+)
 from rocm_boost.hardware import architectures
-from rocm_boost.patches._common import ROWS, repair_sites
-from rocm_boost.patching.records import Example, Patch
-from rocm_boost.routes.facts import Attention
+from rocm_boost.patches._common import ROWS, unfused_repair
 
 
-def _guard(call: Attention) -> str | None:
-    return None if call.head_dim > 256 else "the head dim is at most 256"
+def _guard(spec: SdpaSpec) -> str | None:
+    return None if spec.head_dim > 256 else "the head dim is at most 256"
 
 
 PATCH = Patch(
     "wide-heads",
     "Repairs attention with heads wider than 256, as in VAEs",
-    repair_sites(architectures.members("RDNA 3", "RDNA 3.5", "RDNA 4m", "gfx1250"), guard=_guard),
+    (
+        unfused_repair(
+            architectures.members("RDNA 3", "RDNA 3.5", "RDNA 4m", "gfx1250"), guard=_guard
+        ),
+    ),
     parameters=(ROWS,),
     examples=(
         Example(
@@ -26,6 +33,12 @@ PATCH = Patch(
             "diffusers:vae_attention",
             {"side": 128, "channels": 512},
             small={"side": 24},
+        ),
+        Example(
+            "torch's SDPA, as ComfyUI's VAE calls it",
+            "torch:sdpa",
+            {"tokens": 16384, "heads": 1, "head_dim": 512},
+            small={"tokens": 576},
         ),
     ),
     repair=True,

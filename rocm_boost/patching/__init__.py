@@ -1,1 +1,1 @@
-"""The patch engine: what a patch is, how it is applied and undone, and who decides a call."""
+"""Replacing a host's objects through wrapt, and putting them back."""

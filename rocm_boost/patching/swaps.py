@@ -1,49 +1,58 @@
-"""Replace a host's objects through wrapt, all or none, and put back only what is still ours.
+"""Replace a host's objects, all or none, and put back only what is still ours.
 
-A patch that takes a call never makes the call beneath it. So our wrapper goes directly on the
-host's function, under anyone else's, which then sees every call as it did without us.
+A patch that takes a call never makes the call beneath it. So where a tracing tool has wrapped the
+host's function with wrapt, our wrapper goes under theirs, which still sees every call.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, MutableMapping
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import wrapt
-
-from rocm_boost._hook import HOSTS
-from rocm_boost.patching.records import Moved
+from rocm_boost import log
 
 MARK = "_self_rocm_boost"
-"""Wrappers copy or forward attributes, so this shows through someone else's wrapper too.
-
-wrapt keeps names that start with `_self_` on the proxy.
-"""
-_NATIVE = HOSTS | {"contextlib", "rocm_boost", "torch"}
-"""The packages whose wrappers are a host's own doing, and ours."""
+"""Set on our wrappers. wrapt keeps a name that starts with `_self_` on the proxy itself."""
 
 Factory = Callable[[Any], Any]
 
 
+class Moved(Exception):
+    """The host's code is not what a site expects."""
+
+
+class NoWrapt(Exception):
+    pass
+
+
+def _wrapt() -> Any:
+    try:
+        import wrapt  # Not before a host is patched: every ROCm process imports this module.
+    except Exception as error:
+        raise NoWrapt(f"cannot load wrapt: {log.summary(error)}") from None
+    return wrapt
+
+
 def find(module: ModuleType, path: str) -> Any:
     try:
-        return wrapt.resolve_path(module, path)[2]
+        return _wrapt().resolve_path(module, path)[2]
     except AttributeError:
         raise Moved(f"{module.__name__} has no {path}") from None
 
 
-def expect_parameters(function: Any, leading: Collection[str], known: Collection[str] = ()) -> None:
-    """Raise Moved unless this is the host's function, whose parameters are `leading`, then `known`.
+def expect_function(
+    module: ModuleType, function: Any, leading: Collection[str], known: Collection[str] = ()
+) -> None:
+    """Raise Moved unless the module's package wrote it, and it takes `leading`, then `known`.
 
     What someone has put in the function's place is their choice, and may compute anything.
     """
-    while beneath := _beneath(function):
-        function = beneath.get()
+    while _is_wrapt_wrapper(function):
+        function = function.__wrapped__
     name = getattr(function, "__name__", "the target")
     try:
         names = list(inspect.signature(function).parameters)
@@ -51,7 +60,8 @@ def expect_parameters(function: Any, leading: Collection[str], known: Collection
         raise Moved(f"{name} is no longer a function") from None
     if names[: len(leading)] != list(leading) or not set(names[len(leading) :]) <= set(known):
         raise Moved(f"{name} now takes ({', '.join(names)})")
-    if (author := _author(function)) not in _NATIVE:
+    expected = (module.__name__.partition(".")[0], "contextlib", "rocm_boost", "torch")
+    if (author := _author(function)) not in expected:
         raise Moved(f"{author} has put its own {name} there")
 
 
@@ -62,6 +72,10 @@ def _author(target: object) -> str:
     return type(target).__module__.partition(".")[0]
 
 
+def _is_wrapt_wrapper(target: object) -> bool:
+    return issubclass(type(target), _wrapt().FunctionWrapper)
+
+
 class _Slot(NamedTuple):
     """A place that holds an object."""
 
@@ -69,32 +83,20 @@ class _Slot(NamedTuple):
     put: Callable[[Any], object]
 
 
-def _beneath(wrapper: Any) -> _Slot | None:
-    """Where someone else's wrapper keeps what it calls, if that can be told."""
-    cells = []
-    if type(wrapper) is FunctionType:
-        if _author(wrapper) in _NATIVE or not hasattr(wrapper, "__wrapped__"):
-            return None
-        for cell in wrapper.__closure__ or ():
-            with contextlib.suppress(ValueError):  # An empty cell.
-                cells += [cell] if cell.cell_contents is wrapper.__wrapped__ else []
-        if not cells:
-            return None
-    elif not issubclass(type(wrapper), wrapt.FunctionWrapper):
-        return None
-
-    def put(value: Any) -> None:
-        wrapper.__wrapped__ = value
-        for cell in cells:
-            cell.cell_contents = value
-
-    return _Slot(lambda: wrapper.__wrapped__, put)
-
-
-def _lowest(slot: _Slot) -> _Slot:
-    while beneath := _beneath(slot.get()):
-        slot = beneath
+def _under_wrapt_wrappers(slot: _Slot) -> _Slot:
+    while _is_wrapt_wrapper(wrapper := slot.get()):
+        place = (wrapper, "__wrapped__")
+        slot = _Slot(functools.partial(getattr, *place), functools.partial(setattr, *place))
     return slot
+
+
+class Change(Protocol):
+    """Something done to a host. Both methods are harmless to repeat."""
+
+    def apply(self) -> object: ...
+
+    def undo(self) -> bool:
+        """Returns whether the host is as it was."""
 
 
 class _Swap(NamedTuple):
@@ -103,12 +105,18 @@ class _Swap(NamedTuple):
     ours: Any
     imported_as: str | None
 
-    def turn(self, old: object, new: object) -> bool:
+    def apply(self) -> bool:
+        return self._replace_with(self.stock, self.ours)
+
+    def undo(self) -> bool:
+        return self._replace_with(self.ours, self.stock)
+
+    def _replace_with(self, old: object, new: object) -> bool:
         """Put `new` wherever `old` is. Returns whether the slot then holds it."""
         if self.imported_as:
             _rebind(self.imported_as, old, new)
         try:
-            slot = _lowest(self.slot)
+            slot = _under_wrapt_wrappers(self.slot)
             present = slot.get()
         except (AttributeError, KeyError):  # The target has been deleted since.
             return True
@@ -118,47 +126,52 @@ class _Swap(NamedTuple):
 
 
 class Swaps:
-    """The replacements for one module at one seam. The host changes only in `apply`."""
+    """The changes to one module at one site. The host changes only in `apply`."""
 
     def __init__(self) -> None:
-        self._swaps: list[_Swap] = []
+        self._changes: list[Change] = []
 
     def attribute(
         self, module: ModuleType, path: str, factory: Factory, *, by_name: bool = False
     ) -> None:
         """Replace `module.path` by `factory(stock)`; with `by_name`, where it was imported too."""
         find(module, path)
+        wrapt = _wrapt()
         slot = _Slot(
             lambda: wrapt.resolve_path(module, path)[2],
             lambda value: wrapt.apply_patch(*wrapt.resolve_path(module, path)[:2], value),
         )
-        self._add(slot, factory, path if by_name else None)
+        self._swap(slot, factory, path if by_name else None)
 
     def item(self, mapping: MutableMapping[Any, Any], key: object, factory: Factory) -> None:
         slot = _Slot(lambda: mapping[key], functools.partial(mapping.__setitem__, key))
-        self._add(slot, factory, None)
+        self._swap(slot, factory, None)
 
-    def _add(self, slot: _Slot, factory: Factory, imported_as: str | None) -> None:
-        stock = _lowest(slot).get()
+    def add(self, change: Change) -> None:
+        """For a change that is neither an attribute nor an item."""
+        self._changes.append(change)
+
+    def _swap(self, slot: _Slot, factory: Factory, imported_as: str | None) -> None:
+        stock = _under_wrapt_wrappers(slot).get()
         if getattr(stock, MARK, None) is not True:
             ours = factory(stock)
             setattr(ours, MARK, True)
-            self._swaps.append(_Swap(slot, stock, ours, imported_as))
+            self.add(_Swap(slot, stock, ours, imported_as))
 
     def apply(self) -> None:
         try:
-            for swap in self._swaps:
-                swap.turn(swap.stock, swap.ours)
+            for change in self._changes:
+                change.apply()
         except BaseException:
             self.undo()
             raise
 
     def undo(self) -> bool:
-        """False if something that we cannot see through covers ours, which then stays, idle."""
+        """False if someone else's wrapper holds ours, which then stays there and does nothing."""
         complete = True
-        for swap in reversed(self._swaps):
+        for change in reversed(self._changes):
             try:
-                complete &= swap.turn(swap.ours, swap.stock)
+                complete &= change.undo()
             except Exception:  # The rest must still be put back.
                 complete = False
         return complete

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocm_boost import installed, settings
+from rocm_boost import installed
 from rocm_boost.hardware import devices, kfd
 from rocm_boost.hardware.devices import Device
 from rocm_boost.installed import TorchBuild
-from rocm_boost.patching import states
-from rocm_boost.report import probe
+from rocm_boost.report import measurements, probe
+from rocm_boost.state import process
 from rocm_boost.tuning import store
 
 TORCH, KFD, SIMULATION = "torch", "kfd", "simulation"
@@ -34,6 +34,8 @@ class Machine:
     is_remote: bool = False
     """The cards are another machine's, and are judged as if this software ran there on ROCm."""
     launch_errors: Mapping[int, str] = field(default_factory=dict)
+    timed_out: bool = False
+    """That failure was a hang, which may be mere slowness."""
 
     @property
     def is_rocm(self) -> bool:
@@ -58,7 +60,7 @@ def remote(folder: Path) -> Machine:
 
 def as_seen_here() -> Machine:
     """What this process knows without starting the GPU. A child is the last resort."""
-    build, simulated = installed.torch_build(), settings.current.arch
+    build, simulated = installed.torch_build(), process.settings.arch
     is_rocm = bool(build and build.hip)
     if devices.is_started() and (is_rocm or simulated):
         gpus = {gpu.index: gpu for gpu in devices.visible()}
@@ -70,7 +72,7 @@ def as_seen_here() -> Machine:
 
 def examined(seconds: float) -> Machine:
     """What torch says in a child process, with an attention check on each GPU."""
-    build, simulated = installed.torch_build(), settings.current.arch
+    build, simulated = installed.torch_build(), process.settings.arch
     is_cpu_build = build and not (build.hip or build.cuda)
     if not installed.folder("torch") or (simulated and is_cpu_build):
         return _from(probe.Probe())
@@ -79,7 +81,7 @@ def examined(seconds: float) -> Machine:
 
 def _from(found: probe.Probe) -> Machine:
     build, nodes = found.build or installed.torch_build(), kfd.local()
-    is_rocm, simulated = bool(build and build.hip), settings.current.arch
+    is_rocm, simulated = bool(build and build.hip), process.settings.arch
     gpus, source = list(found.gpus.values()), TORCH
     if not gpus and is_rocm and not (found.is_counted or found.failure):
         # What torch is going to say.
@@ -94,7 +96,15 @@ def _from(found: probe.Probe) -> Machine:
         gpus = [_as_stored(gpu) for gpu in gpus]
     sees_none = is_rocm and found.is_counted and not found.gpus
     findings = (found.attention, found.failure, sees_none)
-    return Machine(build, gpus, source, nodes, *findings, launch_errors=found.launch_errors)
+    return Machine(
+        build,
+        gpus,
+        source,
+        nodes,
+        *findings,
+        launch_errors=found.launch_errors,
+        timed_out=found.timed_out,
+    )
 
 
 def _as_devices(nodes: Sequence[kfd.Node], arch: str | None = None) -> list[Device]:
@@ -112,6 +122,6 @@ def _as_stored(gpu: Device) -> Device:
         ):
             index = max(gpu.index, 0)
             named = Device(index, stack.gpu, stack.arch, stack.compute_units, gpu.simulated_arch)
-            if states.measured([named]):
+            if measurements.holding_for([named]):
                 return named
     return gpu

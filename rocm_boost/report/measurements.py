@@ -6,9 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocm_boost.hardware.devices import Device
-from rocm_boost.patching import states
+from rocm_boost.hosts import HOSTS
 from rocm_boost.tuning import conditions, results, store
-from rocm_boost.tuning.results import STOCK, Result
+from rocm_boost.tuning.results import STOCK, Result, Stack
+
+
+def holding_for(gpus: Sequence[Device]) -> list[Result]:
+    """The stored results that hold for these GPUs and the software installed now."""
+    stored = store.current().all().values()
+    named = {result.key.stack.host.partition(" ")[0] for result in stored}
+    releases = [host.release() for host in HOSTS if host.name in named]
+    stacks = {Stack.of(gpu, release) for gpu in gpus for release in releases}
+    return [result for result in stored if result.key.stack in stacks]
 
 
 def describe(gpus: Sequence[Device]) -> dict[str, Any]:
@@ -21,19 +30,19 @@ def describe(gpus: Sequence[Device]) -> dict[str, Any]:
             kept.check_writable()
     except store.StoreError as problem:
         error = str(problem)
-    found = states.measured(gpus)
+    found = holding_for(gpus)
     dead = _left_behind(gpus) if not error and any(r.running for r in found) else []
     return {"path": path, "error": error, "results": [_entry(r, r in dead) for r in found]}
 
 
 def _left_behind(gpus: Sequence[Device]) -> list[Result]:
-    """Results with an attempt on record while nobody holds their card's lock."""
+    """Results with a candidate recorded as running, though no process is timing their card."""
     found = []
     for gpu in gpus:
         with conditions.sole_use(gpu) as alone:
             if alone:
                 store.current().refresh()  # The trial may have ended since the file was read.
-                found += [result for result in states.measured([gpu]) if result.running]
+                found += [result for result in holding_for([gpu]) if result.running]
     return found
 
 
@@ -45,5 +54,5 @@ def _entry(result: Result, is_left_behind: bool) -> dict[str, Any]:
         "shape": f"{result.key.shape}, {result.key.size}",
         "choice": None if result.choice is None else str(result.choice),
         "speedup": round(before / after, 2) if before and after else None,
-        "crashed": [str(timing.way) for timing in result.timings if timing.outcome in fatal],
+        "crashed": [str(timing.candidate) for timing in result.timings if timing.outcome in fatal],
     }

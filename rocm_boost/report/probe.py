@@ -29,6 +29,7 @@ class Probe:
     """Why fused attention failed, on each GPU where the rest works."""
     failure: str | None = None
     """What went wrong before torch came to any one GPU."""
+    timed_out: bool = False
     is_counted: bool = False
     """Whether torch said how many GPUs it has."""
 
@@ -61,7 +62,7 @@ def _ask_once(found: Probe, any_vendor: bool, check: bool, seconds: float) -> bo
         log.debug("could not ask torch about the GPUs: %s", error)
     except child.ChildFailed as error:
         if index is None:
-            found.failure = f"{step} {error}"
+            found.failure, found.timed_out = f"{step} {error}", isinstance(error, child.ChildHung)
             return False
         if step == _CHECK:
             found.attention[index] = FAILED

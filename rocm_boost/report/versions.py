@@ -7,11 +7,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rocm_boost import installed, settings
+from rocm_boost import installed, registry, settings
 from rocm_boost.hardware import kfd
+from rocm_boost.hosts import HOSTS
 from rocm_boost.installed import TorchBuild
 from rocm_boost.patches import PATCHES
-from rocm_boost.routes import seams
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # By name and never by pattern: people paste this page in public.
@@ -21,8 +21,7 @@ _OTHER_VARIABLES = (
     *ALLOCATOR_VARIABLES,
     kfd.OVERRIDE,
     "MIOPEN_FIND_MODE",
-    "SGLANG_USE_AITER",
-    seams.SGLANG_TGEMM_VARIABLE,
+    *(name for host in HOSTS for name in host.variables),
 )
 
 
@@ -42,7 +41,7 @@ def of_stack(build: TorchBuild | None) -> dict[str, str | None]:
 
 def of_hosts() -> list[dict[str, Any]]:
     hosts = []
-    for name, (oldest, newest) in installed.SUPPORTED.items():
+    for name, (oldest, newest) in registry.LIBRARIES.items():
         version = installed.version(name)
         tested = _is_within(version, oldest, newest) if version else None
         hosts.append({"name": name, "version": version, "tested": tested})

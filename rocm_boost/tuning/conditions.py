@@ -7,42 +7,30 @@ import os
 import re
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from rocm_boost import settings
 from rocm_boost.hardware import architectures, devices
 from rocm_boost.hardware.devices import Device
+from rocm_boost.state import process
 from rocm_boost.tuning import store
 
 DEFAULT_ARCHS = architectures.RDNA3_PLUS | {"gfx1250"}
 SECONDS = 10.0
 TOTAL_SECONDS = 60.0
 
-clock: Callable[[], float] = time.perf_counter
-_seconds_spent = 0.0
-_pauses: list[str] = []
-_timing = threading.Lock()
-
-
-def reset() -> None:
-    """Start afresh, as a forked child must: the thread that held the lock is gone."""
-    global _seconds_spent, _timing
-    _seconds_spent, _timing = 0.0, threading.Lock()
-
 
 def are_on(device: Device) -> bool:
     """Whether new trials run for this architecture. A call on the CPU never gets one."""
-    chosen = settings.current
+    chosen = process.settings
     if settings.TRIAL in chosen.disabled:
         return False
     return device.arch in DEFAULT_ARCHS or (chosen.tuning and device.arch is not None)
 
 
 def _limit(name: str, default: float) -> float:
-    chosen = settings.current
+    chosen = process.settings
     return float(chosen.set_for(settings.TRIAL).get(name, "inf" if chosen.tuning else default))
 
 
@@ -51,40 +39,30 @@ def seconds_per_trial() -> float:
 
 
 def time_is_left() -> bool:
-    return _seconds_spent < _limit("total_seconds", TOTAL_SECONDS)
+    return process.trial_seconds < _limit("total_seconds", TOTAL_SECONDS)
 
 
 def spend(seconds: float) -> None:
-    global _seconds_spent
-    _seconds_spent += seconds
-
-
-def is_batch_invariant() -> bool:
-    """Whether a host has promised the same bits whatever the batch, which size classes break."""
-    flags = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
-    if any(map(settings.flag, flags)):
-        return True
-    sglang = sys.modules.get("sglang.srt.batch_invariant_ops")
-    return bool(getattr(sglang, "is_batch_invariant_mode_enabled", bool)())
+    process.trial_seconds += seconds
 
 
 @contextlib.contextmanager
 def paused(reason: str) -> Iterator[None]:
-    _pauses.append(reason)
+    process.trial_pauses.append(reason)
     try:
         yield
     finally:
-        _pauses.remove(reason)
+        process.trial_pauses.remove(reason)
 
 
 def is_paused() -> bool:
-    return bool(_pauses)
+    return bool(process.trial_pauses)
 
 
 def bad_moment(*, despite_pause: bool = False) -> str | None:
     """Why no trial may run just now. Cheap, and never waits for the GPU."""
-    if _pauses and not despite_pause:
-        return _pauses[-1]
+    if process.trial_pauses and not despite_pause:
+        return process.trial_pauses[-1]
     if sys.modules["torch"].are_deterministic_algorithms_enabled():
         return "torch is in deterministic mode"
     if devices.is_capturing():
@@ -96,16 +74,16 @@ def bad_moment(*, despite_pause: bool = False) -> str | None:
 def sole_use(device: Device) -> Iterator[bool]:
     """Yield whether we alone are timing this card. Never waits.
 
-    Cards of one model share a lock, because they share results: whoever holds it knows that an
-    attempt left in the store has no living owner.
+    Cards of one model share a lock, because they share results: its holder knows that a candidate
+    still recorded as running belongs to a process that has died.
     """
     from filelock import FileLock, Timeout
 
     name = f"rocm-boost-{re.sub('[^A-Za-z0-9]+', '-', device.name)[:80]}.lock"
     with contextlib.ExitStack() as held:
-        alone = _timing.acquire(blocking=False)
+        alone = process.trial_lock.acquire(blocking=False)
         if alone:
-            held.callback(_timing.release)
+            held.callback(process.trial_lock.release)
         # Containers may share only the store's folder, and users only the temporary one.
         for folder in _lock_folders() if alone else ():
             try:

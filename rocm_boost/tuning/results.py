@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -36,14 +37,14 @@ class BadResults(ValueError):
     """A file that does not hold results of a format that we know."""
 
 
-class Way(NamedTuple):
-    """One way to run a call: a patch with its parameters, or the stock call."""
+class Candidate(NamedTuple):
+    """A patch with its parameters, or the stock call."""
 
     patch: str
     parameters: tuple[tuple[str, Value], ...] = ()
 
     @classmethod
-    def of(cls, patch: str, parameters: Mapping[str, Value]) -> Way:
+    def of(cls, patch: str, parameters: Mapping[str, Value]) -> Candidate:
         return cls(patch, tuple(sorted(parameters.items())))
 
     def __str__(self) -> str:
@@ -51,7 +52,7 @@ class Way(NamedTuple):
         return f"{self.patch} ({values})" if values else self.patch
 
 
-STOCK = Way("stock")
+STOCK = Candidate("stock")
 """The call as it runs without a speed-up. Under a repair, that is the written-out form."""
 
 
@@ -71,10 +72,8 @@ class Stack:
 
     @classmethod
     def of(cls, device: Device, host: str) -> Stack:
+        """`host` is a name with its release, as in `diffusers 0.43.0`."""
         build = installed.torch_build() or installed.TorchBuild("none")
-        releases = f"{host} {installed.version(host)}"
-        if host == "sglang" and installed.has_aiter():  # It is one of the candidates there.
-            releases += f", aiter {installed.version('aiter')}"
         return cls(
             device.name,
             device.real_arch,
@@ -83,7 +82,7 @@ class Stack:
             build.platform,
             build.version,
             installed.version("triton"),
-            releases,
+            host,
             KERNEL_VERSION,
         )
 
@@ -94,10 +93,19 @@ class Key(NamedTuple):
     shape: str
     size: str
 
+    def within_rule_of(self, patch: str) -> Key:
+        """A class of their own for calls that a rule covers: a "no" elsewhere must not end it."""
+        return self._replace(size=f"{self.size}, within the {patch} rule")
+
+    @property
+    def is_within_a_rule(self) -> bool:
+        """Format 1 has no field for this, so it is read back from `size`."""
+        return re.search(r", within the \S+ rule\b", self.size) is not None
+
 
 @dataclass(frozen=True)
 class Timing:
-    way: Way
+    candidate: Candidate
     outcome: str
     ms: float | None = None
 
@@ -105,7 +113,7 @@ class Timing:
 @dataclass(frozen=True)
 class Result:
     key: Key
-    choice: Way | None = None
+    choice: Candidate | None = None
     """None until a trial has run to its end."""
     timings: tuple[Timing, ...] = ()
     example: str = ""
@@ -114,20 +122,20 @@ class Result:
     seconds: float = 0.0
 
     @property
-    def dropped(self) -> dict[Way, Timing]:
-        return {timing.way: timing for timing in self.timings if timing.outcome in DROPPED}
+    def dropped(self) -> dict[Candidate, Timing]:
+        return {timing.candidate: timing for timing in self.timings if timing.outcome in DROPPED}
 
     @property
-    def running(self) -> list[Way]:
+    def running(self) -> list[Candidate]:
         """The attempts on record: a trial is at them now, or its process has died."""
-        return [timing.way for timing in self.timings if timing.outcome == RUNNING]
+        return [timing.candidate for timing in self.timings if timing.outcome == RUNNING]
 
-    def ms(self, way: Way | None) -> float | None:
-        return next((timing.ms for timing in self.timings if timing.way == way), None)
+    def ms(self, candidate: Candidate | None) -> float | None:
+        return next((timing.ms for timing in self.timings if timing.candidate == candidate), None)
 
     def noting(self, *timings: Timing) -> Result:
-        """This result, with these timings in place of any for the same ways."""
-        merged = {timing.way: timing for timing in (*self.timings, *timings)}
+        """This result, with these timings in place of any for the same candidates."""
+        merged = {timing.candidate: timing for timing in (*self.timings, *timings)}
         return dataclasses.replace(self, timings=tuple(merged.values()))
 
 
@@ -148,14 +156,16 @@ def _text(result: Result) -> str:
 
 
 def to_json(result: Result) -> dict[str, Any]:
-    def way(way: Way) -> dict[str, Any]:
-        return {"patch": way.patch, "parameters": dict(way.parameters)}
+    def named(candidate: Candidate) -> dict[str, Any]:
+        return {"patch": candidate.patch, "parameters": dict(candidate.parameters)}
 
     return {
         **result.key._asdict(),
         "stack": dataclasses.asdict(result.key.stack),
-        "choice": result.choice and way(result.choice),
-        "timings": [{**way(t.way), "outcome": t.outcome, "ms": t.ms} for t in result.timings],
+        "choice": result.choice and named(result.choice),
+        "timings": [
+            {**named(t.candidate), "outcome": t.outcome, "ms": t.ms} for t in result.timings
+        ],
         "example": result.example,
         "tuned": result.tuned,
         "seconds": result.seconds,
@@ -211,20 +221,22 @@ def _only(entry: dict[str, Any], *names: str) -> None:
         raise BadResults(f"{unknown[0][:40]!r} is not a known field")
 
 
-def _way(entry: object, *others: str) -> Way:
+def _candidate(entry: object, *others: str) -> Candidate:
     parameters = _field(entry, "parameters", dict)
     for name, value in parameters.items():
         _field({"parameter": name}, "parameter", str)
         _field(parameters, name, str if isinstance(value, str) else int)
     _only(entry, "patch", "parameters", *others)  # type: ignore[arg-type]
-    return Way.of(_field(entry, "patch", str), parameters)
+    return Candidate.of(_field(entry, "patch", str), parameters)
 
 
 def _timing(entry: object) -> Timing:
     outcome = _field(entry, "outcome", str)
     if outcome not in _OUTCOMES:
         raise BadResults(f"{outcome!r} is not a known outcome")
-    return Timing(_way(entry, "outcome", "ms"), outcome, _field(entry, "ms", float, optional=True))
+    return Timing(
+        _candidate(entry, "outcome", "ms"), outcome, _field(entry, "ms", float, optional=True)
+    )
 
 
 def _stack(entry: dict[str, Any]) -> Stack:
@@ -242,7 +254,7 @@ def _result(entry: Any) -> Result:
     choice = _field(entry, "choice", dict, optional=True)
     return Result(
         Key(stack, *(_field(entry, name, str) for name in ("site", "shape", "size"))),
-        None if choice is None else _way(choice),
+        None if choice is None else _candidate(choice),
         tuple(_timing(timing) for timing in _field(entry, "timings", list)),
         _field(entry, "example", str),
         _field(entry, "tuned", bool),

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rocm_boost import log, settings
+from rocm_boost import log
+from rocm_boost.state import process
 from rocm_boost.tuning import results
 from rocm_boost.tuning.results import BadResults, Key, Result
 
@@ -177,16 +178,6 @@ def default_folder(home: str | None) -> Path | None:
     return folder if folder.is_absolute() else None  # Without a home, "~" stays unexpanded.
 
 
-_stores: dict[str | None, Store] = {}
-
-
 def current() -> Store:
-    home = settings.current.home
-    if home not in _stores:
-        _stores.setdefault(home, Store(default_folder(home)))
-    return _stores[home]
-
-
-def forget() -> None:
-    """Read the file anew at the next use, as a new process would."""
-    _stores.clear()
+    home = process.settings.home
+    return process.stores.get(home) or process.stores.setdefault(home, Store(default_folder(home)))

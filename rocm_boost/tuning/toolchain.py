@@ -7,14 +7,13 @@ import traceback
 
 from rocm_boost import installed, log
 from rocm_boost.hardware import architectures
+from rocm_boost.state import process
 
 OLDEST = (3, 5)
 # 3.7 prints pages of errors for these cards, and 3.8 aborts the process.
 _OLDEST_FOR_FAMILY = {"RDNA 4m": (3, 9)}
 _SET_UP_MODULES = frozenset({"triton", "triton.runtime.build", "triton.runtime.driver"})
 """Triton's import, its C compiler and its start on the GPU. An error there is no kernel's fault."""
-
-_failure: str | None = None
 
 
 class Unusable(Exception):
@@ -31,37 +30,31 @@ def problem(arch: str | None) -> str | None:
     if found and found < oldest:
         where = "" if oldest == OLDEST else f" for {arch}"
         return f"Triton {version} is too old{where}: our kernels need {oldest[0]}.{oldest[1]}"
-    return _failure
+    return process.triton_failure
 
 
 def has_failed() -> bool:
-    return _failure is not None
+    return process.triton_failure is not None
 
 
 def require() -> None:
     """Keep a plan that was made before the failure from running the compiler again."""
-    if _failure:
-        raise Unusable(_failure)
+    if process.triton_failure:
+        raise Unusable(process.triton_failure)
 
 
 def is_to_blame(error: Exception) -> bool:
     """Whether this error would meet any Triton kernel. If so, it is remembered and told once."""
-    global _failure
     if isinstance(error, Unusable):
         return True
     frames = traceback.walk_tb(error.__traceback__)
     if not any(frame.f_globals.get("__name__") in _SET_UP_MODULES for frame, _ in frames):
         return False
-    _failure = f"Triton cannot start ({log.summary(error)})"
+    process.triton_failure = f"Triton cannot start ({log.summary(error)})"
     log.warn_once(
         "toolchain",
         "%s, so our own kernels stay off. It needs a C compiler: on Windows, MSVC's build tools. "
         "Once it works, `rocm-boost tune` measures them",
-        _failure,
+        process.triton_failure,
     )
     return True
-
-
-def forget() -> None:
-    global _failure
-    _failure = None

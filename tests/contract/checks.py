@@ -5,7 +5,7 @@ TOLERANCE = 0.02
 
 
 def assert_boosted(patch, seen):
-    assert seen["examples"] or patch.variable, "a patch with sites needs an example"
+    assert seen["examples"] or patch.variable, "a patch of calls needs an example"
     for title, example in seen["examples"].items():
         assert example["calls"] > 0, title
         assert example["error"] < TOLERANCE, title

@@ -18,7 +18,7 @@ if sys.argv[1] == "torch-first":  # Before the helpers, which import parts of th
 
 import rocm_boost
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching import ledger
+from rocm_boost.state import process
 from tests.contract import subjects
 
 
@@ -37,10 +37,10 @@ def observe(patch, examples):
     """Run the examples, and say for each whether the patch ran and what came out."""
     seen = {}
     for example in examples:
-        job, before = subjects.build(example), ledger.calls(patch.name)
+        job, before = subjects.build(example), process.calls(patch.name)
         output = job.run()
         seen[example.title] = {
-            "calls": ledger.calls(patch.name) - before,
+            "calls": process.calls(patch.name) - before,
             "digest": subjects.digest(output),
             "error": subjects.error_of(output, job.reference()),
         }
@@ -49,7 +49,7 @@ def observe(patch, examples):
 
 def each_patch_in_turn():
     seen = {}
-    for patch in PATCHES:
+    for patch in subjects.ENABLEABLE:
         set_variables(enable=patch.name)
         import_something_else()
         seen[patch.name] = observe(patch, subjects.one_for_each_workload(patch))
@@ -59,14 +59,14 @@ def each_patch_in_turn():
 def import_order(scenario):
     had_torch = "torch" in sys.modules
     if scenario == "variables-between":
-        subjects.import_leaves(subjects.SEAMS[::2])
+        subjects.import_leaves(subjects.SITES[::2])
         set_variables(arch=subjects.ARCH, set=subjects.NO_LIMITS)
-    subjects.import_leaves(subjects.SEAMS[::-1] if scenario == "leaf-first" else subjects.SEAMS)
+    subjects.import_leaves(subjects.SITES[::-1] if scenario == "leaf-first" else subjects.SITES)
     return {
         "had_torch": had_torch,
         "wrapt": sys.modules["wrapt"].__version__,
         # Before any further import gives the engine a second chance.
-        "seams": {name: verdict.state.value for name, verdict in ledger.seams.items()},
+        "sites": {name: verdict.state.value for name, verdict in process.sites.items()},
         "patches": each_patch_in_turn(),
         "undone": undo_everything(),
     }
@@ -94,14 +94,14 @@ def life():
     stock = {patch.name: observe(patch, few[patch.name]) for patch in PATCHES}
     objects, environ = subjects.host_objects(), dict(os.environ)
     inert = {
-        "modules": [
-            name for name in sys.modules if name.startswith(("wrapt", "rocm_boost.routes"))
-        ],
-        "seams": list(ledger.seams),
+        "modules": [name for name in sys.modules if name.startswith(("wrapt", "rocm_boost.calls"))],
+        "sites": list(process.sites),
         "marked": subjects.our_objects(),
     }
     set_variables(arch=subjects.ARCH, set=subjects.NO_LIMITS)
-    patches = {patch.name: life_of(patch, few[patch.name], objects) for patch in PATCHES}
+    patches = {
+        patch.name: life_of(patch, few[patch.name], objects) for patch in subjects.ENABLEABLE
+    }
     changed = {name for name, _ in os.environ.items() ^ environ.items()}
     return {
         "inert": inert,
@@ -132,7 +132,7 @@ def life_of(patch, few, objects):
         rocm_boost.activate()
         seen["reactivated"] = observe(patch, few[-1:])
 
-    # The other patches keep the seams that they share with this one.
+    # The other patches keep the sites that they share with this one.
     set_variables(disable=patch.name)
     rocm_boost.activate()
     seen["killed"] = observe(patch, few)

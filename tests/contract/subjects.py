@@ -6,30 +6,38 @@ import importlib
 import sys
 from types import FunctionType, ModuleType
 
-from rocm_boost import installed, workloads
+from rocm_boost import installed, registry
+from rocm_boost.bench import workloads
 from rocm_boost.patches import PATCHES
 from tests.rig.boost import BY_NAME, no_limits
 
 ARCH = "gfx942"
 """No shipped rule covers a healthy one, so a patch runs only where a test enables it."""
 NO_LIMITS = no_limits(*BY_NAME)
-WITH_SITES = [patch for patch in PATCHES if patch.sites]
+OF_CALLS = [patch for patch in PATCHES if patch.implementations]
 WITH_A_VARIABLE = [patch for patch in PATCHES if patch.variable]
-SEAMS = list(dict.fromkeys(site.seam for patch in PATCHES for site in patch.sites))
+AT_LOAD_TIME = [patch for patch in PATCHES if patch not in (*OF_CALLS, *WITH_A_VARIABLE)]
+ENABLEABLE = [patch for patch in PATCHES if patch not in AT_LOAD_TIME]
+SITES = [site for site in registry.SITES if site.serves not in AT_LOAD_TIME]
+
+
+def hosts_sites(patch):
+    """Those that replace an object in a module. `test_torch_kernel.py` covers the other."""
+    return [site for site in registry.sites_of(patch) if not site.catch_all]
 
 
 def name_of(record):
     return record.name
 
 
-def leaf(seam):
-    """The seam's module in the installed release."""
-    return next(name for name in seam.modules if installed.module_file(name))
+def leaf(site):
+    """The site's module in the installed release."""
+    return next(name for name in site.modules if installed.module_file(name))
 
 
-def import_leaves(seams=SEAMS):
-    for seam in seams:
-        importlib.import_module(leaf(seam))
+def import_leaves(sites=SITES):
+    for site in sites:
+        importlib.import_module(leaf(site))
 
 
 def one_for_each_workload(patch):
@@ -57,9 +65,9 @@ def error_of(output, reference):
 
 def _namespaces():
     """Wherever a patch could replace something: the hosts' globals, and their classes' tables."""
-    leaves = {name for seam in SEAMS for name in seam.modules}
+    leaves = {name for site in SITES if not site.catch_all for name in site.modules}
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in workloads.HOSTS:
+        if name.partition(".")[0] in registry.LIBRARIES:
             yield f"{name}:", vars(module)
         for cls in vars(module).values() if name in leaves else ():
             if issubclass(type(cls), type) and cls.__module__ == name:

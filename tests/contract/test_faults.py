@@ -4,25 +4,25 @@ import contextlib
 import functools
 import inspect
 import os
-import pkgutil
 import sys
 from types import FunctionType
 
 import pytest
 import torch
 
-from rocm_boost import installed
+from rocm_boost import installed, registry
 from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching import states, swaps
+from rocm_boost.patching import swaps
+from rocm_boost.report import states
 from rocm_boost.tuning import sizes, store
-from tests.attention.support import kernel_that_does_not_launch
 from tests.contract import subjects
 from tests.contract.checks import TOLERANCE
+from tests.rig.attention import kernel_that_does_not_launch
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 
-every_patch = pytest.mark.parametrize("patch", subjects.WITH_SITES, ids=subjects.name_of)
+every_patch = pytest.mark.parametrize("patch", subjects.OF_CALLS, ids=subjects.name_of)
 every_variable = pytest.mark.parametrize("patch", subjects.WITH_A_VARIABLE, ids=subjects.name_of)
 REPAIRS = [patch for patch in PATCHES if patch.mends_output]
 RISK = "may be wrong"
@@ -37,8 +37,8 @@ def fail(*args, **kwargs):
     raise RuntimeError("injected")
 
 
-def alone(patch, **variables):
-    others = ",".join(other.name for other in PATCHES if other is not patch)
+def alone(patch, *sites_off, **variables):
+    others = ",".join([*(other.name for other in PATCHES if other is not patch), *sites_off])
     defaults = {"arch": subjects.ARCH, "enable": patch.name, "disable": f"{others},trial"}
     return boosted(set=subjects.NO_LIMITS, **defaults | variables)
 
@@ -64,7 +64,7 @@ class Witness:
                 taken = [site["name"] for site in entry(patch)["sites"] if site["calls"]]
             if taken:
                 assert boost.warnings == []
-                (self.seam,), self.stock = taken, self.job.run().clone()
+                (self.site,), self.stock = taken, self.job.run().clone()
                 return
         raise AssertionError(f"{patch.name} takes none of its examples")
 
@@ -81,10 +81,10 @@ class Witness:
         return same
 
 
-def break_sites(field, replacement):
+def break_implementations(field, replacement):
     def inject(monkeypatch, patch):
-        for site in patch.sites:
-            monkeypatch.setitem(vars(site), field, replacement)
+        for implementation in patch.implementations:
+            monkeypatch.setitem(vars(implementation), field, replacement)
 
     return inject
 
@@ -100,42 +100,30 @@ def break_installers(monkeypatch, patch):
         installer(*args)
         fail()
 
-    for path in {site.seam.installer for site in patch.sites}:
-        broken = functools.partial(and_fail, pkgutil.resolve_name(path))
-        monkeypatch.setattr(path.replace(":", "."), broken)
+    for site in registry.sites_of(patch):
+        monkeypatch.setitem(vars(site), "install", functools.partial(and_fail, site.install))
 
 
 def break_last_swap(monkeypatch, patch):
     """The host refuses one more replacement, after all the real ones have been made."""
-    apply = swaps.Swaps.apply
 
-    def apply_one_more(self):
-        self._swaps.append(swaps._Swap(swaps._Slot(lambda: None, fail), None, object(), None))
-        apply(self)
+    def and_one_more(installer, module, asked, dispatcher):
+        installer(module, asked, dispatcher)
+        asked.add(swaps._Swap(swaps._Slot(lambda: None, fail), None, object(), None))
 
-    for path in {site.seam.installer for site in patch.sites}:
-
-        def installer(module, asked, router, real=pkgutil.resolve_name(path)):  # noqa: B008
-            real(module, asked, router)
-            asked.apply = functools.partial(apply_one_more, asked)
-
-        monkeypatch.setattr(path.replace(":", "."), installer)
+    for site in registry.sites_of(patch):
+        monkeypatch.setitem(vars(site), "install", functools.partial(and_one_more, site.install))
 
 
 STEPS = {
     "detect": break_detection,
     "install": break_installers,
     "swap": break_last_swap,
-    "guard": break_sites("guard", fail),
-    "candidates": break_sites("candidates", fail),
-    "load-backend": break_sites("prepare", fail),
-    "run-backend": break_sites("prepare", lambda *_: fail),
+    "guard": break_implementations("guard", fail),
+    "candidates": break_implementations("candidates", fail),
+    "load-backend": break_implementations("prepare", fail),
+    "run-backend": break_implementations("prepare", lambda *_: fail),
 }
-
-
-def replaced_by_patches(objects):
-    plumbing = ("memory_profiling", "update_environment_variables", "get_env_vars_to_copy")
-    return [place for place in subjects.replaced(objects) if not place.endswith(plumbing)]
 
 
 @every_patch
@@ -154,9 +142,9 @@ def test_a_failing_step(patch, step, monkeypatch):
             else:
                 assert witness.gives_stock(), "it must stay off"
                 assert boost.calls(patch.name) == 0
-            assert sites(patch)[witness.seam] == "failed"
+            assert sites(patch)[witness.site] == "failed"
             if step in ("install", "swap"):
-                assert replaced_by_patches(objects) == []
+                assert subjects.replaced(objects) == {}
     (warning,) = boost.warnings
     assert "injected" in warning
     assert (RISK in warning or "without repairs" in warning) or not patch.mends_output
@@ -167,7 +155,7 @@ def test_a_failing_step(patch, step, monkeypatch):
 def test_a_failing_store(patch, monkeypatch):
     """Only a decision that is not forced reads the store, and a repair never needs it."""
     witness = Witness.of(patch)
-    card = min(patch.sites[0].gate) if patch.repair else subjects.ARCH
+    card = min(patch.implementations[0].gate) if patch.repair else subjects.ARCH
     fault = kernel_that_does_not_launch() if patch.rescue else contextlib.nullcontext()
     monkeypatch.setattr(store.Store, "load", fail)
     monkeypatch.setattr(sizes, "MIN_FLOPS", 0)
@@ -185,11 +173,11 @@ def test_a_failing_store(patch, monkeypatch):
 
 @pytest.mark.parametrize("broken", PATCHES, ids=subjects.name_of)
 def test_one_patch_failing_leaves_the_others_on(broken, monkeypatch):
-    seams = {site.seam for site in broken.sites}
-    neighbours = [p for p in subjects.WITH_SITES if seams & {site.seam for site in p.sites}]
-    others = [p for p in neighbours or subjects.WITH_SITES if p is not broken and not p.own_kernel]
+    places = set(registry.sites_of(broken))
+    neighbours = [p for p in subjects.OF_CALLS if places & set(registry.sites_of(p))]
+    others = [p for p in neighbours or subjects.OF_CALLS if p is not broken and not p.own_kernel]
     witnesses = {other.name: Witness.of(other) for other in others[:2]}
-    break_sites("guard", fail)(monkeypatch, broken)
+    break_implementations("guard", fail)(monkeypatch, broken)
     if broken.variable:
         monkeypatch.setitem(vars(broken.variable), "predict", fail)
     for name, witness in witnesses.items():
@@ -239,9 +227,9 @@ def test_a_failing_trial_of_a_variable(patch, step, monkeypatch):
 
 
 @functools.cache
-def targets(seam):
-    """The stock objects that are replaced in the seam's module, by place."""
-    objects, prefix = subjects.host_objects(), f"{subjects.leaf(seam)}:"
+def targets(site):
+    """The stock objects that are replaced in the site's module, by place."""
+    objects, prefix = subjects.host_objects(), f"{subjects.leaf(site)}:"
     with boosted(arch=subjects.ARCH):
         places = subjects.replaced(objects)
     return {p.removeprefix(prefix): stock for p, stock in places.items() if p.startswith(prefix)}
@@ -274,19 +262,19 @@ def rename_module(fault, module, found):
 
 @every_patch
 @pytest.mark.parametrize("change", [rename, resign, rename_module])
-def test_a_seam_that_has_moved(patch, change, monkeypatch):
+def test_a_site_that_has_moved(patch, change, monkeypatch):
     witness = Witness.of(patch)
-    for seam in dict.fromkeys(site.seam for site in patch.sites):
-        module, found = sys.modules[subjects.leaf(seam)], targets(seam)
+    for site in subjects.hosts_sites(patch):
+        module, found = sys.modules[subjects.leaf(site)], targets(site)
         objects = subjects.host_objects()
         with monkeypatch.context() as fault:
             change(fault, module, found)
-            with alone(patch) as boost:
-                assert sites(patch)[seam.name] == "unsupported"
+            with alone(patch, "torch.sdpa") as boost:
+                assert sites(patch)[site.name] == "unsupported"
                 fault.undo()  # The workloads know only the real names.
                 prefix = f"{module.__name__}:"
                 assert [p for p in subjects.replaced(objects) if p.startswith(prefix)] == []
-                assert seam.name != witness.seam or witness.gives_stock()
+                assert site.name != witness.site or witness.gives_stock()
         assert [RISK in warning for warning in boost.warnings] == [True] * patch.mends_output
 
 
@@ -294,12 +282,12 @@ def test_a_seam_that_has_moved(patch, change, monkeypatch):
 @pytest.mark.parametrize("fault", ["moved", "failed"])
 @pytest.mark.parametrize("needed", [True, False])
 def test_a_missed_repair_warns_once_the_card_is_known(patch, fault, needed, monkeypatch):
-    site = patch.sites[0]
+    site, gate = registry.sites_of(patch)[0], patch.implementations[0].gate
     if fault == "moved":
-        rename(monkeypatch, sys.modules[subjects.leaf(site.seam)], targets(site.seam))
+        rename(monkeypatch, sys.modules[subjects.leaf(site)], targets(site))
     else:
         break_installers(monkeypatch, patch)
-    cards = ["gfx1036", min(site.gate) if needed else subjects.ARCH]
+    cards = ["gfx1036", min(gate) if needed else subjects.ARCH]
     with (
         rocm_torch(*cards, started=False) as machine,
         alone(patch, arch=None, enable=None) as boost,

@@ -1,11 +1,10 @@
-"""The `.pth` file alone patches every seam, whatever comes first and whichever wrapt is there."""
+"""The `.pth` file alone patches every site, whatever comes first and whichever wrapt is there."""
 
 import subprocess
 import sys
 
 import pytest
 
-from rocm_boost.patches import PATCHES
 from tests.contract import subjects
 from tests.contract.checks import assert_boosted
 
@@ -27,13 +26,13 @@ def seen(request, run_child, on_rocm, tmp_path_factory):
     return seen
 
 
-def test_every_seam_is_patched_when_its_import_returns(seen):
-    assert {seam.name: seen["seams"].get(seam.name) for seam in subjects.SEAMS} == {
-        seam.name: "on" for seam in subjects.SEAMS
+def test_every_site_is_patched_when_its_import_returns(seen):
+    assert {site.name: seen["sites"].get(site.name) for site in subjects.SITES} == {
+        site.name: "on" for site in subjects.SITES
     }
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=subjects.name_of)
+@pytest.mark.parametrize("patch", subjects.ENABLEABLE, ids=subjects.name_of)
 def test_it_runs_and_matches_the_reference(seen, patch):
     assert_boosted(patch, seen["patches"][patch.name])
 

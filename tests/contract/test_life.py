@@ -1,14 +1,13 @@
-"""Every registered patch, from `activate()` after the imports to its kill switch."""
+"""Every patch of calls or of a variable, from `activate()` after the imports to its kill switch."""
 
 import collections
 
 import pytest
 
-from rocm_boost.patches import PATCHES
 from tests.contract import subjects
 from tests.contract.checks import assert_boosted, assert_stock
 
-every_patch = pytest.mark.parametrize("patch", PATCHES, ids=subjects.name_of)
+every_patch = pytest.mark.parametrize("patch", subjects.ENABLEABLE, ids=subjects.name_of)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def seen(life, patch):
 def test_without_rocm_nothing_changes_with_every_host_in_use(life):
     inert = life["inert"]
     assert not [name for name in inert["modules"] if name.startswith("wrapt")]
-    assert (inert["seams"], inert["marked"]) == ([], [])
+    assert (inert["sites"], inert["marked"]) == ([], [])
     for stock in life["stock"].values():
         assert_stock(stock, stock)
 
@@ -45,7 +44,7 @@ def test_applying_twice_changes_nothing(patch, seen):
 @every_patch
 def test_undo_restores_the_very_same_objects(patch, seen):
     patched = {place.partition(":")[0] for place in seen["replaced"]}
-    assert all(patched.intersection(site.seam.modules) for site in patch.sites)
+    assert all(patched.intersection(site.modules) for site in subjects.hosts_sites(patch))
     assert seen["left_by_undo"] == []
     assert seen["undone"]["variable"] is None
 
@@ -66,7 +65,7 @@ def test_its_kill_switch_beats_enable_and_gives_the_stock_bits(life, patch, seen
 def test_disable_all_leaves_only_what_passes_it_on_to_workers(life):
     for seen in life["patches"].values():
         names = {place.partition(":")[2] for place in seen["left_by_all"]}
-        assert names <= {"get_env_vars_to_copy", "memory_profiling", "update_environment_variables"}
+        assert names <= {"get_env_vars_to_copy", "update_environment_variables"}
     assert life["variables_left"] == []
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rocm_boost.ops.unfused import unfused_attention
-from tests.attention.support import (
+from tests.rig.attention import (
     TOLERANCE,
     assert_close,
     fused_kernel,

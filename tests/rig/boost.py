@@ -6,8 +6,7 @@ import os
 
 from rocm_boost import log, runtime
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching import ledger, pending
-from rocm_boost.tuning import conditions, store
+from rocm_boost.state import process
 
 BY_NAME = {patch.name: patch for patch in PATCHES}
 
@@ -31,14 +30,7 @@ class Boost(logging.Handler):
 
     @staticmethod
     def calls(patch):
-        return ledger.calls(patch)
-
-
-def forget():
-    """Drop what the package has learned, counted and said in this process."""
-    for module in (ledger, log, pending, store):
-        module.forget()
-    conditions.reset()
+        return process.calls(patch)
 
 
 @contextlib.contextmanager
@@ -46,7 +38,7 @@ def boosted(**variables):
     """Like a new process with these variables: `boosted(arch="gfx1151", enable="gemm")`."""
     environ = {f"ROCM_BOOST_{name.upper()}": value for name, value in variables.items() if value}
     environ.setdefault("ROCM_BOOST_HOME", os.environ["ROCM_BOOST_HOME"])
-    forget()
+    process.forget()
     boost, level = Boost(), log.logger.level
     log.logger.addHandler(boost)
     try:

@@ -6,7 +6,6 @@ import sys
 _CONSTANT = ("rocm_boost", "torch.version")
 # Hosts patch these as they are imported, so here only what a test wrote counts.
 _SHARED = ("torch.cuda", "torch.nn.functional")
-_SETTINGS = ("rocm_boost.settings", "current")
 
 
 def _public_names():
@@ -22,7 +21,7 @@ def _public_names():
 def _is_stand_in(key, value):
     if key[0] in _SHARED:
         return str(getattr(value, "__module__", "")).startswith(("tests.", "unittest."))
-    return key != _SETTINGS
+    return True
 
 
 @contextlib.contextmanager

@@ -6,6 +6,12 @@ from unittest import mock
 
 import torch
 
+_key_for_device = torch._C._dispatch_key_for_device
+
+
+def _gpus_key_is_the_cpus(kind):
+    return _key_for_device("cpu" if kind == "cuda" else kind)
+
 
 class Machine:
     """Each card is a `gcnArchName`, or the exception that asking about it raises."""
@@ -68,6 +74,7 @@ def rocm_torch(*cards, started=True, hip="7.1.0"):
     with (
         mock.patch.multiple(torch.cuda, create=True, **cuda),
         mock.patch.object(torch.version, "hip", hip),
+        mock.patch.object(torch._C, "_dispatch_key_for_device", _gpus_key_is_the_cpus),
         mock.patch.multiple(torch.Tensor, get_device=lambda _: machine.tensors_on),
     ):
         yield machine

@@ -10,9 +10,11 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from rocm_boost import workloads
+from rocm_boost.bench import workloads
+from rocm_boost.calls.launch.specs import PrefillSpec
+from rocm_boost.calls.matmul import MatmulSpec
+from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.hardware import devices
-from rocm_boost.routes.facts import Attention, Matmul, Prefill
 from rocm_boost.tuning import conditions
 from tests import rig
 from tests.rig.boost import boosted, no_limits
@@ -26,11 +28,11 @@ from tests.rig.boost import boosted, no_limits
         ("gfx942", "1", True),
     ],
 )
-def test_trials_run_by_default_only_on_new_cards(track, card, tuning, expected):
-    track.machine.cards = [card]
+def test_trials_run_by_default_only_on_new_cards(scripted, card, tuning, expected):
+    scripted.machine.cards = [card]
     with boosted(tuning=tuning):
-        track.call()
-        assert bool(track.stored()) == expected
+        scripted.call()
+        assert bool(scripted.stored()) == expected
 
 
 @contextlib.contextmanager
@@ -60,143 +62,145 @@ MOMENTS = {
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
-def test_a_bad_moment_postpones_without_waiting_for_the_gpu(track, moment):
+def test_a_bad_moment_postpones_without_waiting_for_the_gpu(scripted, moment):
     with boosted(arch="gfx1100"):
-        with MOMENTS[moment](track.machine):
-            track.assert_right(track.call())
-        assert set(track.ran) <= {"stock"}
-        assert (track.stored(), track.machine.synchronized) == ([], [])
-        track.call()
-        assert track.stored()
+        with MOMENTS[moment](scripted.machine):
+            scripted.assert_right(scripted.call())
+        assert set(scripted.ran) <= {"stock"}
+        assert (scripted.stored(), scripted.machine.synchronized) == ([], [])
+        scripted.call()
+        assert scripted.stored()
 
 
-def test_no_trial_with_gradients_under_compile_or_on_small_calls(track):
+def test_no_trial_with_gradients_under_compile_or_on_small_calls(scripted):
     with boosted():
-        track.call([tensor.requires_grad_() for tensor in track.inputs()])
-        track.call(tokens=60)
+        scripted.call([tensor.requires_grad_() for tensor in scripted.inputs()])
+        scripted.call(tokens=60)
         torch.compiler.reset()
-        torch.compile(dispatch_attention_fn, backend="aot_eager", fullgraph=True)(*track.inputs())
-        assert (track.ran, track.stored()) == ([], [])
+        torch.compile(dispatch_attention_fn, backend="aot_eager", fullgraph=True)(
+            *scripted.inputs()
+        )
+        assert (scripted.ran, scripted.stored()) == ([], [])
 
 
-def test_batch_invariant_mode_uses_no_measurement(track, monkeypatch):
-    track.seconds["kernel"] = 5e-3
+def test_batch_invariant_mode_uses_no_measurement(scripted, monkeypatch):
+    scripted.seconds["kernel"] = 5e-3
     with boosted():
-        track.call()
+        scripted.call()
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with boosted():
-        track.call()
-        assert track.ran == []
+        scripted.call()
+        assert scripted.ran == []
 
 
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
-def test_warm_up_inputs_postpone(track, which, value):
-    inputs = track.inputs()
+def test_warm_up_inputs_postpone(scripted, which, value):
+    inputs = scripted.inputs()
     inputs[which][:, : 1 if value else None] = value
     with boosted():
-        track.call(inputs)
-        assert (track.ran, track.stored()) == (["stock"], [])
-        track.call()
-        assert track.stored()
+        scripted.call(inputs)
+        assert (scripted.ran, scripted.stored()) == (["stock"], [])
+        scripted.call()
+        assert scripted.stored()
 
 
-def test_endless_postponement_stops_costing_anything(track):
-    track.seconds["stock"] = 1e-3
+def test_endless_postponement_stops_costing_anything(scripted):
+    scripted.seconds["stock"] = 1e-3
     with boosted():
         for tokens in range(530, 600):
-            track.call([tensor * 0 for tensor in track.inputs(tokens)])
-        track.call()
-        assert track.stored() == []
-        track.now += 3
-        track.call()
-        assert track.stored()
+            scripted.call([tensor * 0 for tensor in scripted.inputs(tokens)])
+        scripted.call()
+        assert scripted.stored() == []
+        scripted.now += 3
+        scripted.call()
+        assert scripted.stored()
 
 
 @pytest.mark.parametrize(("limit", "started"), [("", 1), ("trial.seconds=100", 3)])
-def test_no_further_candidate_after_ten_seconds(track, limit, started):
-    track.seconds["kernel"] = 10.0
+def test_no_further_candidate_after_ten_seconds(scripted, limit, started):
+    scripted.seconds["kernel"] = 10.0
     with boosted(set=limit):
-        track.call()
-        assert len(set(track.ran) - {"stock"}) == started
-        assert track.choice() == "stock"
+        scripted.call()
+        assert len(set(scripted.ran) - {"stock"}) == started
+        assert scripted.choice() == "stock"
 
 
 @pytest.mark.parametrize(("limit", "trials"), [("", 3), ("trial.total_seconds=1", 1)])
-def test_no_further_trial_after_a_minute(track, limit, trials):
-    track.seconds["kernel"] = 12.0
+def test_no_further_trial_after_a_minute(scripted, limit, trials):
+    scripted.seconds["kernel"] = 12.0
     with boosted(set=limit):
         for head_dim in (16, 24, 32, 40, 48):
-            track.call(head_dim=head_dim)
-        assert (len(track.stored()), track.ran) == (trials, ["stock"])
+            scripted.call(head_dim=head_dim)
+        assert (len(scripted.stored()), scripted.ran) == (trials, ["stock"])
 
 
 def out_of_memory(_):
     raise torch.cuda.OutOfMemoryError("HIP out of memory")
 
 
-def test_out_of_memory_ends_the_trial_and_not_the_program(track):
-    track.faults["chunking"] = out_of_memory
+def test_out_of_memory_ends_the_trial_and_not_the_program(scripted):
+    scripted.faults["chunking"] = out_of_memory
     with boosted() as boost:
-        track.assert_right(track.call())
-        track.call()
-        assert (track.ran, track.choice(), boost.warnings) == ([], None, [])
-    track.faults, track.seconds["chunking"] = {}, 5e-3
+        scripted.assert_right(scripted.call())
+        scripted.call()
+        assert (scripted.ran, scripted.choice(), boost.warnings) == ([], None, [])
+    scripted.faults, scripted.seconds["chunking"] = {}, 5e-3
     with boosted():
-        track.call()
-        assert track.choice() == "chunking"
+        scripted.call()
+        assert scripted.choice() == "chunking"
 
 
-def test_an_interrupt_blames_no_candidate(track):
+def test_an_interrupt_blames_no_candidate(scripted):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    track.faults["chunking"] = interrupt
+    scripted.faults["chunking"] = interrupt
     with boosted():
         with pytest.raises(KeyboardInterrupt):
-            track.call()
-        assert track.outcomes() == {}
+            scripted.call()
+        assert scripted.outcomes() == {}
 
 
-def test_the_hosts_own_error_passes_through_a_trial(track):
-    query, key, value = track.inputs()
+def test_the_hosts_own_error_passes_through_a_trial(scripted):
+    query, key, value = scripted.inputs()
     with boosted() as boost, pytest.raises(RuntimeError, match="same dtype") as raised:
-        track.call([query, key.half(), value])
+        scripted.call([query, key.half(), value])
     assert (raised.value.__context__, boost.warnings) == (None, [])
 
 
-def test_where_the_score_matrix_cannot_fit_a_checked_candidate_runs_untimed(track):
+def test_where_the_score_matrix_cannot_fit_a_checked_candidate_runs_untimed(scripted):
     def fits_in_memory(output):
         return output if output.size(2) < 300 else out_of_memory(output)
 
-    track.machine.free_bytes, track.faults["stock"] = 2**22, fits_in_memory
+    scripted.machine.free_bytes, scripted.faults["stock"] = 2**22, fits_in_memory
     with boosted(), sdpa_kernel(SDPBackend.MATH):
-        track.assert_right(track.call())
-        assert (track.choice(), track.outcomes()) == ("chunking", {"chunking": "untimed"})
+        scripted.assert_right(scripted.call())
+        assert (scripted.choice(), scripted.outcomes()) == ("chunking", {"chunking": "untimed"})
 
 
 CHILD = """
     import json, os, sys
     import pytest
     from tests.rig.boost import boosted, no_limits
-    from tests.tuning.track import Track
+    from tests.rig.scripted_trial import ScriptedTrial
 
-    with Track(pytest.MonkeyPatch()).running() as track, boosted():
-        track.seconds["kernel"] = 1e-3
-        track.faults["kernel"] = lambda _: os.kill(os.getpid(), 9)
-        track.call()
+    with ScriptedTrial(pytest.MonkeyPatch()).running() as scripted, boosted():
+        scripted.seconds["kernel"] = 1e-3
+        scripted.faults["kernel"] = lambda _: os.kill(os.getpid(), 9)
+        scripted.call()
 """
 
 
-def test_a_candidate_that_takes_the_process_down_is_skipped_at_the_next_start(track, boost_home):
+def test_a_candidate_that_takes_the_process_down_is_skipped_at_the_next_start(scripted, boost_home):
     died = rig.run(CHILD, env={"ROCM_BOOST_HOME": boost_home}, check=False)
     assert died.returncode == -9, died.stderr
     (left,) = json.loads((boost_home / "results.json").read_text())["results"]
     (attempt,) = left["timings"]
     with boosted():
-        track.assert_right(track.call())
-        (result,) = track.stored()
-    crashed = [t.way for t in result.timings if t.outcome == "crashed"]
+        scripted.assert_right(scripted.call())
+        (result,) = scripted.stored()
+    crashed = [t.candidate for t in result.timings if t.outcome == "crashed"]
     assert [(w.patch, dict(w.parameters)) for w in crashed] == [
         ("attention-kernel", attempt["parameters"])
     ]
@@ -223,56 +227,56 @@ def another_process_timing():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_processes_on_one_gpu_neither_time_at_once_nor_wait(track):
+def test_processes_on_one_gpu_neither_time_at_once_nor_wait(scripted):
     with boosted():
         with another_process_timing():
-            track.call()
-            assert (track.ran, track.stored()) == (["stock"], [])
-        track.call()
-        assert track.stored()
+            scripted.call()
+            assert (scripted.ran, scripted.stored()) == (["stock"], [])
+        scripted.call()
+        assert scripted.stored()
 
 
 def test_every_length_of_a_server_makes_about_a_dozen_classes():
     card, lengths = devices.Device(0, "card"), range(1, 32769, 7)
     prefills = {
-        Prefill(card, "bfloat16", 32, 8, 128, length * count, count, length, True, False).size
+        PrefillSpec(card, "bfloat16", 32, 8, 128, length * count, count, length, True, False).size
         for length in lengths
         for count in (1, 2, 64)
     }
     attentions = {
-        Attention(card, "bfloat16", 128, batch, 32, 8, length, length).size
+        SdpaSpec(card, "bfloat16", 128, batch, 32, 8, length, length).size
         for length in lengths
         for batch in (1, 2, 64)
     }
     layers = ((19456, 2560), (2560, 9728), (6144, 2560), (2560, 4096))
     matmuls = {
         (call.shape, call.size)
-        for call in (Matmul(card, "bfloat16", m, n, k) for m in lengths for n, k in layers)
+        for call in (MatmulSpec(card, "bfloat16", m, n, k) for m in lengths for n, k in layers)
         if call.size
     }
     assert [len(prefills - {None}), len(attentions - {None}), len(matmuls)] == [10, 10, 12]
 
 
-def test_a_no_from_a_call_that_fitted_does_not_doom_one_that_cannot(track):
+def test_a_no_from_a_call_that_fitted_does_not_doom_one_that_cannot(scripted):
     with boosted(), sdpa_kernel(SDPBackend.MATH):
-        track.call()
-        track.machine.free_bytes = 2**22
-        track.call(tokens=700)
-        assert track.ran[-1] == "chunking"
+        scripted.call()
+        scripted.machine.free_bytes = 2**22
+        scripted.call(tokens=700)
+        assert scripted.ran[-1] == "chunking"
 
 
-def test_trials_that_come_to_nothing_are_soon_given_up_aloud(track):
-    track.seconds["stock"], track.faults["stock"] = 2.0, lambda output: output * torch.nan
+def test_trials_that_come_to_nothing_are_soon_given_up_aloud(scripted):
+    scripted.seconds["stock"], scripted.faults["stock"] = 2.0, lambda output: output * torch.nan
     with boosted() as boost:
-        track.call()
-        track.call()
-        assert track.ran == []
+        scripted.call()
+        scripted.call()
+        assert scripted.ran == []
     (line,) = boost.warnings
     assert "gave up" in line
 
 
 @pytest.mark.parametrize(("card", "rows"), [("gfx1100", [600]), ("gfx1201", [512, 88])])
-def test_the_programs_own_sdpa_gets_no_trial_and_no_new_keyword(track, monkeypatch, card, rows):
+def test_the_programs_own_sdpa_gets_no_trial_and_no_new_keyword(scripted, monkeypatch, card, rows):
     real, seen = torch.nn.functional.scaled_dot_product_attention, []
 
     def own(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False):
@@ -285,15 +289,15 @@ def test_the_programs_own_sdpa_gets_no_trial_and_no_new_keyword(track, monkeypat
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", own)
     with boosted(arch=card, set=no_limits("chunking")) as boost:
         job.run()
-        assert (seen, track.stored(), boost.warnings) == (rows, [], [])
+        assert (seen, scripted.stored(), boost.warnings) == (rows, [], [])
         monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", real)
         job.run()
-        assert track.stored()
+        assert scripted.stored()
 
 
 @pytest.mark.parametrize(("head_dim", "way"), [(32, "chunking"), (72, "unfused")])
-def test_a_dispatch_mode_sees_all_the_work_once(track, head_dim, way):
+def test_a_dispatch_mode_sees_all_the_work_once(scripted, head_dim, way):
     settings = {"arch": "gfx1151", "enable": "attention-kernel", "set": no_limits("chunking")}
     with boosted(**settings), FlopCounterMode(display=False):
-        track.call(head_dim=head_dim)
-        assert (track.ran, track.stored()) == ([way], [])
+        scripted.call(head_dim=head_dim)
+        assert (scripted.ran, scripted.stored()) == ([way], [])

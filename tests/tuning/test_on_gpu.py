@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rocm_boost import workloads
+from rocm_boost.bench import workloads
 from rocm_boost.ops import attention
 from rocm_boost.tuning import conditions, store
 from tests.rig.boost import boosted
@@ -34,7 +34,9 @@ def test_a_kernel_that_is_fast_because_it_skips_work_is_rejected(monkeypatch):
     with boosted(arch="gfx1100", set="trial.seconds=600") as boost:
         assert_right(job.run(), job)
         (result,) = store.current().load().values()
-    assert {t.outcome for t in result.timings if t.way.patch == "attention-kernel"} == {"wrong"}
+    assert {t.outcome for t in result.timings if t.candidate.patch == "attention-kernel"} == {
+        "wrong"
+    }
     assert boost.calls("attention-kernel") == 0
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rocm_boost.tuning import results, store
-from rocm_boost.tuning.results import STOCK, BadResults, Way
+from rocm_boost.tuning.results import STOCK, BadResults, Candidate
 from tests.rig.boost import boosted
 
 FIXTURE = Path(__file__).with_name("format-1.json")
@@ -20,7 +20,7 @@ SAMPLES = results.loads(FIXTURE.read_bytes())
 
 def test_format_1_opens_whole_and_is_written_back_the_same():
     won, lost, unfinished = SAMPLES
-    assert won.choice == Way.of("chunking", {"rows": 512})
+    assert won.choice == Candidate.of("chunking", {"rows": 512})
     assert (won.key.stack.arch, won.ms(STOCK), won.ms(won.choice)) == ("gfx1151", 30.0, 10.0)
     assert (lost.choice, unfinished.choice) == (STOCK, None)
     assert json.loads(results.dumps(SAMPLES)) == json.loads(FIXTURE.read_bytes())
@@ -44,49 +44,49 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("cause", BAD_FILES)
-def test_a_bad_store_gets_one_warning_and_stays_as_it_is(track, boost_home, cause):
+def test_a_bad_store_gets_one_warning_and_stays_as_it_is(scripted, boost_home, cause):
     path = boost_home / "results.json"
     path.write_bytes(BAD_FILES[cause])
-    assert_runs_on(track, path, cause)
+    assert_runs_on(scripted, path, cause)
     assert path.read_bytes() == BAD_FILES[cause]
 
 
-def assert_runs_on(track, path, cause, **variables):
-    track.seconds["kernel"] = 5e-3
+def assert_runs_on(scripted, path, cause, **variables):
+    scripted.seconds["kernel"] = 5e-3
     with boosted(**variables) as boost:
-        track.assert_right(track.call())
-        track.call(head_dim=16)
-        track.call()
+        scripted.assert_right(scripted.call())
+        scripted.call(head_dim=16)
+        scripted.call()
     (warning,) = boost.warnings
     assert cause in warning
     assert str(path) in warning
-    assert track.ran == ["kernel"]
+    assert scripted.ran == ["kernel"]
 
 
-def test_a_read_only_store_is_not_replaced(track, boost_home):
+def test_a_read_only_store_is_not_replaced(scripted, boost_home):
     path = boost_home / "results.json"
     path.write_bytes(FIXTURE.read_bytes())
     path.chmod(0o444)
-    assert_runs_on(track, path, "read-only")
+    assert_runs_on(scripted, path, "read-only")
     assert path.read_bytes() == FIXTURE.read_bytes()
 
 
-def test_a_full_disk_loses_nothing(track, boost_home, monkeypatch):
+def test_a_full_disk_loses_nothing(scripted, boost_home, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     path = boost_home / "results.json"
     path.write_bytes(FIXTURE.read_bytes())
     monkeypatch.setattr(os, "fsync", full)
-    assert_runs_on(track, path, "No space left")
+    assert_runs_on(scripted, path, "No space left")
     assert path.read_bytes() == FIXTURE.read_bytes()
     assert not list(boost_home.glob("*.tmp"))
 
 
-def test_a_folder_that_cannot_be_made_stops_only_storing(track, boost_home):
+def test_a_folder_that_cannot_be_made_stops_only_storing(scripted, boost_home):
     (boost_home / "file").touch()
     home = boost_home / "file" / "folder"
-    assert_runs_on(track, home, "cannot write", home=str(home))
+    assert_runs_on(scripted, home, "cannot write", home=str(home))
 
 
 WRITER = """

@@ -6,17 +6,17 @@ from triton.runtime import build
 import rocm_boost
 from rocm_boost import installed
 from tests.rig.boost import boosted
-from tests.status.desk import patch
+from tests.rig.installation import patch
 
 KERNEL = "attention-kernel"
 
 
 @pytest.fixture
-def no_compiler(track, monkeypatch, tmp_path):
+def no_compiler(scripted, monkeypatch, tmp_path):
     """Our kernel's first launch runs Triton's own build step, which finds no compiler."""
     monkeypatch.setenv("CC", str(tmp_path / "cl.exe"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    track.kernel = lambda *_, **__: build.compile_module_from_src("int x;", "launcher")
+    scripted.kernel = lambda *_, **__: build.compile_module_from_src("int x;", "launcher")
 
 
 def triton_is(monkeypatch, release):
@@ -25,16 +25,16 @@ def triton_is(monkeypatch, release):
 
 
 @pytest.mark.usefixtures("no_compiler")
-def test_a_missing_compiler_is_found_once_and_the_other_candidates_still_race(track):
+def test_a_missing_compiler_is_found_once_and_the_other_candidates_still_race(scripted):
     """unslothai/unsloth#7704"""
-    track.seconds["chunking"], launches = 1e-3, 0
+    scripted.seconds["chunking"], launches = 1e-3, 0
     with boosted() as boost:
         for head_dim in (32, 64, 128):
-            inputs = track.inputs(head_dim=head_dim)
-            track.assert_right(track.call(inputs), inputs)
-            launches += track.ran.count("kernel")
+            inputs = scripted.inputs(head_dim=head_dim)
+            scripted.assert_right(scripted.call(inputs), inputs)
+            launches += scripted.ran.count("kernel")
         assert "cl.exe" in patch(rocm_boost.status(), KERNEL)["reason"]
-        stored = track.stored()
+        stored = scripted.stored()
     assert launches == 1
     assert [result.choice.patch for result in stored] == ["chunking"] * 3
     assert "failed" not in {timing.outcome for result in stored for timing in result.timings}
@@ -43,19 +43,19 @@ def test_a_missing_compiler_is_found_once_and_the_other_candidates_still_race(tr
 
 
 @pytest.mark.parametrize("enable", [None, KERNEL], ids=["stored", "enabled"])
-def test_a_winner_is_not_banned_for_a_missing_compiler(track, enable, request):
-    track.seconds["kernel"], working = 1e-3, track.kernel
+def test_a_winner_is_not_banned_for_a_missing_compiler(scripted, enable, request):
+    scripted.seconds["kernel"], working = 1e-3, scripted.kernel
     with boosted():
-        track.call()
+        scripted.call()
     request.getfixturevalue("no_compiler")
     with boosted(enable=enable) as boost:
         for tokens in (600, 601, 600):
-            inputs = track.inputs(tokens)
-            track.assert_right(track.call(inputs), inputs)
+            inputs = scripted.inputs(tokens)
+            scripted.assert_right(scripted.call(inputs), inputs)
     assert (boost.calls(KERNEL), len(boost.warnings)) == (0, 1)
-    track.kernel = working
+    scripted.kernel = working
     with boosted() as boost:
-        track.call()
+        scripted.call()
     assert boost.calls(KERNEL) == 1
 
 
@@ -70,13 +70,13 @@ def test_a_winner_is_not_banned_for_a_missing_compiler(track, enable, request):
     ],
 )
 def test_an_older_triton_is_never_run_and_status_says_why(
-    track, monkeypatch, card, release, reason
+    scripted, monkeypatch, card, release, reason
 ):
-    track.machine.cards = [card]
+    scripted.machine.cards = [card]
     triton_is(monkeypatch, release)
     with boosted():
         found = patch(rocm_boost.status(), KERNEL)
-        track.call()
+        scripted.call()
     assert found["state"] == ("off" if reason else "trial")
     assert not reason or reason in found["reason"]
-    assert ("kernel" in track.ran) == (not reason)
+    assert ("kernel" in scripted.ran) == (not reason)

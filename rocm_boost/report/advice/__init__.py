@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from rocm_boost import log
 from rocm_boost.report.advice import gpus, libraries, package
-from rocm_boost.report.advice.records import WARNING, Advice, Findings
+from rocm_boost.report.advice.findings import Findings
+from rocm_boost.verdicts import WARNING, Advice
 
-__all__ = ["Advice", "Findings", "gather"]
+__all__ = ["Findings", "gather"]
 
 
 def gather(findings: Findings) -> list[Advice]:

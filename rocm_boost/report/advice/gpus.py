@@ -9,15 +9,16 @@ from rocm_boost.hardware import kfd
 from rocm_boost.hardware.architectures import DISPLAY_ONLY
 from rocm_boost.patches import PATCHES
 from rocm_boost.report import probe
-from rocm_boost.report.advice.records import Advice, Findings
+from rocm_boost.report.advice.findings import Findings
 from rocm_boost.report.machine import Machine
+from rocm_boost.verdicts import Advice
 
 _INSTALL = "Install a ROCm build of torch that supports your card"
 
 
 def torch_fails(findings: Findings) -> Iterator[Advice]:
     if failure := findings.machine.failure:
-        slow = " If it is only slow, pass --timeout." if " hung " in failure else ""
+        slow = " If it is only slow, pass --timeout." if findings.machine.timed_out else ""
         cause = f"torch does not work here: {failure}."
         yield Advice("torch-fails", cause, f"{_INSTALL}, and check the GPU driver.{slow}")
 
@@ -77,7 +78,9 @@ def bad_override(findings: Findings) -> Iterator[Advice]:
 
 def _repairs(arch: str) -> set[str]:
     return {
-        p.name for p in PATCHES if p.mends_output and any(arch in site.gate for site in p.sites)
+        patch.name
+        for patch in PATCHES
+        if patch.mends_output and any(arch in each.gate for each in patch.implementations)
     }
 
 
@@ -107,7 +110,7 @@ def unusable_gpus(findings: Findings) -> Iterator[Advice]:
             yield Advice(
                 "fused-attention",
                 f"torch's fused attention does not launch on {card}: {error}. attention-fallback "
-                "runs the hosts' calls without it, more slowly; other code will crash.",
+                "runs attention without it, more slowly.",
                 f"{_INSTALL}, with its kernel images.",
             )
         elif here.attention.get(gpu.index) == probe.WRONG:

@@ -1,4 +1,4 @@
-"""Advice on the settings of torch, MIOpen, AOTriton, SGLang and aiter."""
+"""Advice on the settings of torch, MIOpen, AOTriton and aiter, and the hosts' own."""
 
 from __future__ import annotations
 
@@ -7,16 +7,12 @@ import re
 from collections.abc import Iterator
 
 from rocm_boost import installed
-from rocm_boost.hardware import architectures
+from rocm_boost.hosts import HOSTS
 from rocm_boost.patches import aotriton
-from rocm_boost.report.advice.records import TIP, Advice, Findings
+from rocm_boost.report.advice.findings import Findings
 from rocm_boost.report.versions import ALLOCATOR_VARIABLES
 from rocm_boost.settings import flag
-
-
-def _rdna_card(findings: Findings) -> str | None:
-    archs = findings.machine.archs - architectures.DISPLAY_ONLY
-    return min(filter(architectures.is_rdna, archs), default=None)
+from rocm_boost.verdicts import TIP, Advice
 
 
 def expandable_segments(findings: Findings) -> Iterator[Advice]:
@@ -69,42 +65,21 @@ def experimental_attention(findings: Findings) -> Iterator[Advice]:
         yield Advice(
             "aotriton-gfx1151",
             "This torch may use its slow math attention on gfx1151. The fused kernel is faster, "
-            "but gives NaN at head dim 72 in code that rocm-boost does not patch.",
+            "but gives NaN at head dim 72 in compiled code that no site of rocm-boost reaches.",
             f"To accept that risk, set {aotriton.VARIABLE}=1.",
             TIP,
         )
 
 
-def sglang_on_rdna(findings: Findings) -> Iterator[Advice]:
-    card = _rdna_card(findings)
-    if card and flag("SGLANG_USE_AITER"):
-        yield Advice(
-            "sglang-aiter",
-            f"SGLANG_USE_AITER turns on kernels made for Instinct cards, which can fail on {card}.",
-            "Unset SGLANG_USE_AITER.",
-        )
-    if card and installed.folder("sglang"):
-        yield Advice(
-            "sglang-attention",
-            f"SGLang picks aiter's attention on every AMD GPU, and that can fail on {card}.",
-            "If it does, pass `--attention-backend triton`.",
-            TIP,
-        )
+def from_hosts(findings: Findings) -> Iterator[Advice]:
+    for host in HOSTS:
+        yield from host.advice(findings.machine.archs)
 
 
-def aiter_package(findings: Findings) -> Iterator[Advice]:
-    archs = findings.machine.archs
-    if not (archs and installed.folder("aiter")):
-        return
-    if not installed.has_aiter():
-        if installed.folder("sglang") or installed.folder("vllm"):
-            yield Advice(
-                "wrong-aiter",
-                "The installed `aiter` is PyPI's unrelated asyncio library, not AMD's.",
-                "Run `pip uninstall aiter`. AMD's package is amd-aiter.",
-            )
-    # Only there does a shipped rule send calls to aiter.
-    elif "gfx1250" in archs and not installed.aiter_has_rows("gfx1250"):
+def aiter_rows(findings: Findings) -> Iterator[Advice]:
+    # Only on that card does a shipped rule send calls to aiter.
+    uses_aiter = "gfx1250" in findings.machine.archs and installed.has_aiter()
+    if uses_aiter and not installed.aiter_has_rows("gfx1250"):
         yield Advice(
             "aiter-rows",
             "aiter has no tuned GEMM rows for gfx1250, so gemm may gain little.",
@@ -118,6 +93,6 @@ CHECKS = (
     miopen_variables,
     cudnn_benchmark,
     experimental_attention,
-    sglang_on_rdna,
-    aiter_package,
+    from_hosts,
+    aiter_rows,
 )

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_boost import _hook, installed, runtime
+from rocm_boost import import_hook, installed, registry, runtime
 from rocm_boost.patches import PATCHES
-from rocm_boost.patching.records import State
-from rocm_boost.report.advice.records import Advice, Findings
+from rocm_boost.report.advice.findings import Findings
 from rocm_boost.tuning import conditions
+from rocm_boost.verdicts import Advice, State
 
 _ACTIVATE = "call rocm_boost.activate() at the top of the program"
 
@@ -30,7 +30,7 @@ def hook_did_not_run(findings: Findings) -> Iterator[Advice]:
 
 
 def hook_failed(findings: Findings) -> Iterator[Advice]:
-    if findings.hook == "failed" and (finder := _hook.installed()):
+    if findings.hook == "failed" and (finder := import_hook.finder()):
         cause = f"rocm-boost stopped after an error, so nothing is patched: {finder.failure}."
         yield Advice("hook", cause, "Reinstall it, and report this page if that does not help.")
 
@@ -54,15 +54,18 @@ def failed_patches(findings: Findings) -> Iterator[Advice]:
 def missed_repairs(findings: Findings) -> Iterator[Advice]:
     states = {(p["name"], s["name"]): s["state"] for p in findings.patches for s in p["sites"]}
     for patch in PATCHES:
-        for site in patch.sites if patch.mends_output else ():
-            host, cards = site.seam.host, sorted(site.gate & findings.machine.archs)
-            is_unsupported = states[patch.name, site.seam.name] == State.UNSUPPORTED
+        for each in registry.at_its_sites(patch) if patch.mends_output else ():
+            host, cards = each.site.host, sorted(each.gate & findings.machine.archs)
+            is_unsupported = states[patch.name, each.site.name] == State.UNSUPPORTED
             if cards and is_unsupported and installed.folder(host):
+                tested = registry.LIBRARIES.get(host)
                 yield Advice(
                     "repair-missed",
                     f"{patch.name} cannot patch {host} {installed.version(host)}, so output on "
                     f"{cards[0]} may be wrong.",
-                    f"Install {host} {installed.SUPPORTED[host][1]}, or a newer rocm-boost.",
+                    f"Install {host} {tested[1]}, or a newer rocm-boost."
+                    if tested
+                    else "Please report it, with this page.",
                 )
 
 

@@ -1,0 +1,1 @@
+"""Compares stock with boosted calls through the real hosts, for `bench`, `tune` and the tests."""

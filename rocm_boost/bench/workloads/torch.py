@@ -1,0 +1,19 @@
+"""Workloads that call torch itself, as a program does that uses no other host."""
+
+from __future__ import annotations
+
+import torch
+
+from rocm_boost.bench.workloads import Job, reference
+from rocm_boost.bench.workloads.inputs import Inputs
+
+__all__ = ["sdpa"]
+
+
+def sdpa(inputs: Inputs, *, tokens: int, heads: int, head_dim: int) -> Job:
+    tensors = [inputs.normal(1, tokens, heads, head_dim) for _ in range(3)]
+    query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
+    return Job(
+        lambda: torch.nn.functional.scaled_dot_product_attention(query, key, value),
+        lambda: reference.batch_attention(*tensors).transpose(1, 2),
+    )

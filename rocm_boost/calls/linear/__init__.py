@@ -1,0 +1,1 @@
+"""A dense linear layer: `x @ weight.T + bias`."""

@@ -1,0 +1,86 @@
+"""One intercepted call of a linear layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rocm_boost.calls import context
+from rocm_boost.calls.linear.spec import LinearSpec
+from rocm_boost.calls.words import dtype_name
+from rocm_boost.dispatch.call import Call
+from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.hardware import devices
+
+HostsPath = Callable[[Tensor, Tensor, Tensor | None], str | None]
+"""Says so if the host has a path of its own for a call, which no patch may then take."""
+
+
+@dataclass(slots=True)
+class LinearCall(Call):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dispatcher: Dispatcher
+    hosts_path: HostsPath
+    compiled: bool
+
+    def describe(self) -> LinearSpec:
+        x, weight, bias = self.x, self.weight, self.bias
+        reason = why_unsupported(x, weight, bias) or self.hosts_path(x, weight, bias)
+        sizes = (0, 0, 0) if reason else (x.numel() // x.size(-1), weight.size(0), weight.size(1))
+        about = (x.get_device(), x.dtype, sizes, bias is not None)
+        return spec_of(self.dispatcher, *about, unsupported=reason, compiled=self.compiled)
+
+    def stock(self) -> Tensor:
+        return torch.nn.functional.linear(self.x, self.weight, self.bias)
+
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        return self.x, self.weight
+
+    def race_bytes(self) -> int:
+        return 2 * self.x.nbytes // self.x.size(-1) * self.weight.size(0)
+
+
+def spec_of(
+    dispatcher: Dispatcher,
+    index: int,
+    dtype: torch.dtype,
+    sizes: tuple[int, int, int],
+    bias: bool,
+    *,
+    unsupported: str | None = None,
+    compiled: bool,
+) -> LinearSpec:
+    if dispatcher.is_batch_invariant():  # The backend, and aiter's kernel, change with M.
+        unsupported = "batch-invariant mode"
+    return LinearSpec(
+        devices.get(index),
+        dtype_name(dtype),
+        *sizes,
+        bias,
+        dispatcher.site.forbids("aiter"),
+        unsupported=unsupported,
+        compiled=compiled,
+    )
+
+
+def why_unsupported(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if x.ndim < 2 or weight.ndim != 2 or x.size(-1) != weight.size(1):
+        return "an unusual shape"
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return "an unusual bias"
+    if x.is_meta or x.numel() == 0 or weight.numel() == 0:
+        return "no data"
+    if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
+        return "mixed dtypes"
+    if context.autocast_dtype(x) not in (None, x.dtype):
+        return "autocast to another dtype"
+    if weight.device != x.device or (bias is not None and bias.device != x.device):
+        return "mixed devices"
+    if x.is_contiguous() and weight.is_contiguous() and (bias is None or bias.is_contiguous()):
+        return None
+    return "an operand is not contiguous"

@@ -1,0 +1,229 @@
+"""SDPA under `torch.compile`.
+
+Tracing only decides whether to put our custom op in the graph. The op routes each call when it
+runs, so no length is baked in, and no cached graph can outlive a kill switch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_boost.calls import context
+from rocm_boost.calls.sdpa.backends import backend_is_chosen, math_backend
+from rocm_boost.calls.sdpa.call import UNKNOWN_KEYWORD, SdpaCall, is_regular, math_bytes
+from rocm_boost.calls.sdpa.eager import eager_route
+from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT, launch_failures
+from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, as_decided
+from rocm_boost.calls.words import dtype_name
+from rocm_boost.dispatch.decision import Taker
+from rocm_boost.hardware import devices
+from rocm_boost.ops.launch_check import PROBE_TOKENS, backend_for
+from rocm_boost.ops.layout import laid_out_like
+from rocm_boost.state import process
+
+
+def route_traced(
+    site: str,
+    sites_restriction: str | None,
+    function: Sdpa,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **unknown: object,
+) -> Tensor | None:
+    """Like the eager route: SDPA's arguments in, and None where the stock call should run."""
+    restriction = context.traced_restriction(query, key, value, attn_mask) or sites_restriction
+    if function is not SDPA:  # Our op could not call it.
+        restriction = context.WATCHED
+    if unknown:
+        restriction = UNKNOWN_KEYWORD
+    regular = restriction is None and is_regular(query, key, value, enable_gqa)
+    can_be_one_op = restriction is None and not dropout_p
+    about = (
+        query.device,
+        context.autocast_dtype(query) or query.dtype,
+        # These few are fixed by the model, so the graph may depend on them.
+        operator.index(query.size(-1)),
+        operator.index(query.size(1)) if regular else 1,
+        operator.index(key.size(1)) if regular else 1,
+        attn_mask is not None,
+        bool(is_causal),
+        None if regular and not dropout_p else restriction or "dropout, or an unusual shape",
+    )
+    oversized = can_be_one_op and _may_not_fit(site, query, key, value, bool(enable_gqa), about)
+    taker = _taker(site, oversized, *about)
+    if taker is None or not (can_be_one_op or taker is Taker.REPAIR):
+        return None
+    call = SdpaCall(
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        restriction,
+        function,
+        unknown,
+    ).cast()
+    if not can_be_one_op:  # Autograd, a random stream or an exporter must see each step.
+        return call.unfused(rows=None)
+    # SDPA also takes a tensor or a NumPy number, and a custom op does not.
+    options = (bool(is_causal), None if scale is None else float(scale), bool(enable_gqa))
+    for_math = (oversized, oversized and _is_backend_chosen())
+    output: Tensor = _attention(*call.inputs(), call.mask, *options, site, *for_math)
+    return output
+
+
+def _may_not_fit(
+    site: str, query: Tensor, key: Tensor, value: Tensor, grouped: bool, about: tuple[Any, ...]
+) -> bool:
+    """True for any length that is not fixed. Comparing it would tie the graph to a range."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if query.ndim < 2 or statically_known_true(query.size(-2) == 1):  # A decode step is small.
+        return False
+    could_fuse = value.ndim == 4 and is_regular(query, key, key, grouped)
+    room = _room_for_math(site, operator.index(value.size(-1)) if could_fuse else None, *about)
+    return room is not None and not statically_known_true(math_bytes(query, key) <= room)
+
+
+@context.traced_as_constant
+def _room_for_math(
+    site: str, value_dim: int | None, where: torch.device, dtype: torch.dtype, *about: Any
+) -> int | None:
+    """The bytes up to which the math kernel is left to the compiler. None if that is no worry.
+
+    `value_dim` is None for a shape that no fused kernel takes.
+    """
+
+    def is_fused(spec: SdpaSpec, value_dim: int) -> bool:
+        empty = functools.partial(torch.empty, dtype=dtype, device=where)
+        query = empty(1, spec.heads, PROBE_TOKENS, spec.head_dim)
+        key, value = (
+            empty(1, spec.kv_heads, PROBE_TOKENS, dim) for dim in (spec.head_dim, value_dim)
+        )
+        mask = empty(PROBE_TOKENS, PROBE_TOKENS) if spec.masked else None
+        grouped = spec.heads != spec.kv_heads
+        return backend_for(query, key, value, mask, spec.causal, grouped) != "math"
+
+    def room() -> int | None:
+        spec = _describe(where, dtype, *about)
+        if not process.dispatchers[site].can_rescue(spec.device):
+            return None
+        if value_dim is not None and is_fused(spec, value_dim):
+            return None
+        # The graph will run beside activations that are not there yet.
+        return max(devices.free_memory(spec.device.index) // 4, SURE_TO_FIT)
+
+    return process.dispatchers[site].safely(room)
+
+
+@context.traced_as_constant
+def _is_backend_chosen() -> bool:
+    return backend_is_chosen()
+
+
+@context.traced_as_constant
+def _taker(
+    site: str, oversized: bool, where: torch.device, dtype: torch.dtype, *about: Any
+) -> Taker | None:
+    def describe() -> SdpaSpec:
+        spec = _describe(where, dtype, *about)
+        may_help = process.dispatchers[site].can_rescue(spec.device)
+        fails = may_help and launch_failures(spec.device, where, dtype)
+        return dataclasses.replace(spec, cannot_launch=bool(fails), oversized=oversized)
+
+    return process.dispatchers[site].when_tracing(describe)
+
+
+def _describe(
+    where: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    heads: int,
+    kv_heads: int,
+    masked: bool,
+    causal: bool,
+    unsupported: str | None,
+) -> SdpaSpec:
+    with torch._C._DisableTorchDispatch():  # An exporter would record the tensor.
+        index = torch.empty(0, device=where).get_device()
+    return SdpaSpec(
+        devices.get(index),
+        dtype_name(dtype),
+        head_dim,
+        heads=heads,
+        kv_heads=kv_heads,
+        masked=masked,
+        causal=causal,
+        unsupported=unsupported,
+        backend_is_chosen=backend_is_chosen(),
+        compiled=True,
+    )
+
+
+@functools.cache
+def _route_at(site: str) -> Callable[..., Tensor | None]:
+    return eager_route(process.dispatchers[site], compiled=True)
+
+
+@torch.library.custom_op("rocm_boost::routed_attention", mutates_args=())
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    site: str,
+    replaces_math: bool = False,
+    math_is_chosen: bool = False,
+) -> Tensor:
+    arguments = (query, key, value, mask, 0.0, causal, scale, grouped)
+    # The compiler drops the program's own `sdpa_kernel`.
+    with math_backend() if math_is_chosen else contextlib.nullcontext():
+        output = _route_at(site)(SDPA, *arguments)
+        if output is None:
+            output = as_decided(SdpaCall(*arguments, None, SDPA).stock)
+    # The compiler was promised these strides, which are the stock kernel's.
+    if replaces_math or output.shape != query.shape:
+        return output.contiguous()
+    return laid_out_like(query, output)
+
+
+@_attention.register_fake
+def _empty_output(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    site: str,
+    replaces_math: bool = False,
+    math_is_chosen: bool = False,
+) -> Tensor:
+    others = [(*t.shape[:-3], 1) if grouped else t.shape[:-2] for t in (key, value)]
+    leading = torch.broadcast_shapes(query.shape[:-2], *others)  # type: ignore[no-untyped-call]
+    shape = (*leading, query.size(-2), value.size(-1))
+    is_like_query = not replaces_math and shape == query.shape
+    return torch.empty_like(query) if is_like_query else query.new_empty(shape)

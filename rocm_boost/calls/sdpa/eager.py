@@ -1,0 +1,128 @@
+"""From an eager SDPA call to the dispatcher. Every call passes here, so it is written for speed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_boost.calls import context
+from rocm_boost.calls.sdpa import stock
+from rocm_boost.calls.sdpa.call import BACKEND_CHOSEN, UNKNOWN_KEYWORD, UNSIZED, SdpaCall
+from rocm_boost.calls.sdpa.stock import SDPA, Sdpa
+from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.hardware import devices
+
+
+def eager_route(  # noqa: C901 - Each further function call would cost every declined call.
+    dispatcher: Dispatcher,
+    sites_restriction: str | None = None,
+    *,
+    compiled: bool = False,
+    in_torch: bool = False,
+) -> Callable[..., Tensor | None]:
+    """The route takes SDPA and its arguments. If it returns None, the caller makes the stock call.
+
+    `sites_restriction` is why no speed-up may take the calls that come this way, if none may.
+    `in_torch` is for `torch.sdpa`, which cannot tell a host's opt-in backend from a program's call.
+    """
+    declined, plan_for, thread = dispatcher.declined, dispatcher.plan_for, stock.thread
+    plain, outline_of, restriction_of = context.PLAIN, context.outline, context.restriction
+    is_any_autocast_on, has_torch_site = context.is_any_autocast_on, stock.kernels_of_ours
+    flash, efficient = torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled
+    cudnn, math = torch._C._get_cudnn_sdp_enabled, torch._C._get_math_sdp_enabled
+    priorities = torch._C._get_sdp_priority_order
+
+    def route(  # noqa: C901
+        function: Sdpa,
+        /,
+        query: Any = None,  # With defaults, so that it is SDPA that names a missing argument.
+        key: Any = None,
+        value: Any = None,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **unknown: object,
+    ) -> Tensor | None:
+        signature: tuple[Any, ...] | None = None
+        outline: tuple[Any, ...] | None = None
+        try:
+            autocast = is_any_autocast_on() and context.autocast_dtype(query)
+            try:
+                if type(query) in plain and type(key) in plain:
+                    outline = (
+                        (outline_of(query, key), autocast) if autocast else outline_of(query, key)
+                    )
+                is_declined = outline in declined
+                restriction = None if is_declined else restriction_of(query, key, value, attn_mask)
+            except RuntimeError:  # A nested tensor has no shape, and only SDPA can take it.
+                is_declined, restriction = False, context.WATCHED
+            if not is_declined:
+                backends = (flash(), efficient(), math())
+                if unknown:
+                    restriction = UNKNOWN_KEYWORD
+                elif restriction is None or restriction is context.RECORDED:
+                    is_chosen = in_torch and False in backends
+                    restriction = BACKEND_CHOSEN if is_chosen else sites_restriction or restriction
+                if restriction not in UNSIZED:
+                    # Plans outlive the call, so this holds no object of the program's.
+                    signature = (
+                        outline,
+                        restriction,
+                        value.shape,
+                        query.stride(),
+                        key.stride(),
+                        value.stride(),
+                        attn_mask is None,
+                        not dropout_p,
+                        not is_causal,
+                        not enable_gqa,
+                        backends,
+                        cudnn(),
+                        function is SDPA,
+                        compiled,
+                        *priorities(),
+                    )
+                elif isinstance(query, Tensor):  # Only a repair can apply, and it asks less.
+                    head_dim = context.last_size(query)
+                    signature = (restriction, head_dim, query.dtype, query.get_device(), autocast)
+            # No signature is left for a torch.fx proxy too, which has no dtype or device yet.
+            call = None
+            if signature is not None and signature not in declined:
+                call = SdpaCall(
+                    query,
+                    key,
+                    value,
+                    attn_mask,
+                    dropout_p,
+                    is_causal,
+                    scale,
+                    enable_gqa,
+                    restriction,
+                    function,
+                    unknown,
+                    compiled,
+                )
+                if autocast:
+                    call.cast()
+        except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+            if devices.is_out_of_memory(error):
+                raise
+            return None  # Arguments that SDPA refuses too, so the stock call will say why.
+        if call is not None and (plan := plan_for(call, signature, outline)):
+            before, thread.is_in_decided_call = thread.is_in_decided_call, True
+            try:
+                return plan(call)  # type: ignore[no-any-return]
+            finally:
+                thread.is_in_decided_call = before
+        if has_torch_site and function is SDPA and outline and not (autocast or unknown):
+            return stock.by_shortcut(
+                query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+            )
+        return None
+
+    return route

@@ -1,0 +1,61 @@
+"""What a patch may know of an SDPA call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rocm_boost.calls import words
+from rocm_boost.dispatch.call import Spec
+from rocm_boost.tuning import sizes
+
+UNBOUNDED = 2**20
+"""The length given to a call that is being traced, whose real length is not known yet."""
+
+
+@dataclass(frozen=True)
+class SdpaSpec(Spec):
+    dtype: str
+    """The dtype that SDPA would compute in, which is autocast's when that is on."""
+    head_dim: int
+    batch: int = 1
+    heads: int = 1
+    kv_heads: int = 1
+    queries: int = UNBOUNDED
+    keys: int = UNBOUNDED
+    masked: bool = False
+    causal: bool = False
+    strided: bool = False
+    """A head's tokens are not next to each other in memory."""
+    backend: str = ""
+    """The SDPA backend that torch would use, for calls large enough for it to matter."""
+    backend_is_chosen: bool = False
+    """The program has switched some of SDPA's backends off, or has replaced SDPA."""
+    cannot_launch: bool = False
+    """The fused kernel that torch would use does not work on this card."""
+    oversized: bool = False
+    """torch would use its math kernel, and the score matrix does not fit in memory."""
+    recorded: bool = False
+    """A dispatch mode sees torch's operations, and would not see a Triton kernel."""
+
+    @property
+    def shape(self) -> str:
+        heads = words.heads(self.heads, self.kv_heads, self.head_dim)
+        return words.listed(self.dtype, heads, self.causal and "causal", self.masked and "masked")
+
+    @property
+    def size(self) -> str | None:
+        flops = 4 * self.batch * self.heads * self.queries * self.keys * self.head_dim
+        if flops < sizes.MIN_FLOPS or self.queries <= sizes.MAX_DECODE_TOKENS:
+            return None
+        return words.listed(
+            sizes.of_sequences(self.batch, self.queries),
+            2 * self.keys < self.queries and "fewer keys",
+            self.keys > 2 * self.queries and "more keys",
+            self.strided and "strided",
+            self.backend_is_chosen and "backend chosen",
+            f"against {self.backend}",
+        )
+
+    @property
+    def example(self) -> str:
+        return f"{self.batch} x {self.queries} queries, {self.keys} keys"

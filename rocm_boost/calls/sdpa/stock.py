@@ -1,0 +1,97 @@
+"""Makes the stock call of SDPA, so that the site `torch.sdpa` does not decide it again."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_boost.calls import context
+
+Sdpa = Callable[..., Tensor]
+
+NAME = "scaled_dot_product_attention"
+SDPA: Sdpa = getattr(torch._C._nn, NAME)
+"""torch's own, whatever a program has put in `torch.nn.functional`."""
+OP: Any = getattr(torch.ops.aten, NAME).default
+
+_C: Any = torch._C
+# Bound once: these run on every call, declined ones too.
+_redispatch = OP._handle.redispatch_boxed
+_is_profiling = _C._autograd._profiler_enabled
+_GPU_KEYS, _CPU_KEYS = (_C.DispatchKeySet(key) for key in (_C.DispatchKey.CUDA, _C.DispatchKey.CPU))
+_BACKEND_KEYS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_python_kernels: set[str] = torch.library._impls
+_KEYS = ("CUDA", "CPU", "AutogradCUDA", "AutogradCPU", "Autograd", "CompositeImplicitAutograd", "")
+_OVERRIDES = frozenset(f"aten/{NAME}/{key}" for key in _KEYS)
+
+
+class _Thread(threading.local):
+    is_in_decided_call = False
+
+
+thread = _Thread()
+kernels_of_ours: set[object] = set()
+"""Empty unless `torch.sdpa` is installed."""
+
+
+def has_programs_kernel() -> bool:
+    """Whether the program has registered its own SDPA through `torch.library`."""
+    return not _python_kernels.isdisjoint(_OVERRIDES)
+
+
+def as_decided(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, and let every SDPA call that it makes pass `torch.sdpa` untouched."""
+    before, thread.is_in_decided_call = thread.is_in_decided_call, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        thread.is_in_decided_call = before
+
+
+def below_the_site(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The kernel that torch's dispatcher would have reached without ours."""
+    if query.is_nested or not (query.is_cuda or query.is_cpu):
+        keys = _C._dispatch_keys(query) & _BACKEND_KEYS
+    else:
+        keys = _GPU_KEYS if query.is_cuda else _CPU_KEYS
+    return _redispatch(keys, query, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+def by_shortcut(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor | None:
+    """A host's stock call, without the trip through Python that our torch kernel would add.
+
+    That skips all that lies above the kernel, so it returns None if anything there would act. The
+    caller has seen that autocast is off, and that the query and key are plain, dense tensors.
+    """
+    keys = _GPU_KEYS if query.is_cuda else _CPU_KEYS if query.is_cpu else None
+    if keys is None or _is_profiling() or not _python_kernels.isdisjoint(_OVERRIDES):
+        return None
+    # The dispatcher would take any value for these flags, where SDPA insists on a bool.
+    if not (type(causal) is type(grouped) is bool and context.is_unwatched(value, mask)):
+        return None
+    try:
+        # Each argument takes a while to convert, and torch fills in the defaults for nothing.
+        if mask is None and not (dropout_p or causal or grouped):
+            if scale is None:
+                return _redispatch(keys, query, key, value)  # type: ignore[no-any-return]
+            return _redispatch(keys, query, key, value, scale=scale)  # type: ignore[no-any-return]
+        return _redispatch(  # type: ignore[no-any-return]
+            keys, query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return None  # SDPA itself words some errors differently, so let it raise this one.

@@ -1,0 +1,181 @@
+"""The one place where a call is looked up, decided and run, whatever its kind or host."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from rocm_boost import log
+from rocm_boost.dispatch.call import Call, Spec
+from rocm_boost.dispatch.decision import Decision, Taker
+from rocm_boost.dispatch.patch import Patch
+from rocm_boost.dispatch.patch_at_site import PatchAtSite
+from rocm_boost.dispatch.site import Host, Site
+from rocm_boost.dispatch.stored import StoredResults
+from rocm_boost.hardware.devices import Device
+from rocm_boost.state import process
+from rocm_boost.tuning import conditions
+from rocm_boost.tuning.trial_call import Runner, run_stock
+from rocm_boost.verdicts import Why
+
+T = TypeVar("T")
+
+_UNDECIDED: Any = object()
+_MAX_PLANS = 4096  # A server sees endless lengths.
+
+
+class Dispatcher:
+    """Serves one site. It decides once for each signature, and keeps the answer as a plan.
+
+    A *signature* is any hashable value that differs between calls whose specs differ. An *outline*
+    is a cheaper one, of sizes, dtype and device alone.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        host: Host,
+        patches: Sequence[PatchAtSite],
+        is_batch_invariant: Callable[[], bool],
+    ) -> None:
+        self.site = site
+        self.patches = sorted(patches, key=lambda each: not each.patch.repair)
+        self.declined: set[Hashable] = set()
+        """Signatures and outlines that get the stock call. A hot site looks here first."""
+        self._plans: dict[Hashable, Runner | None] = {}
+        self._stored = StoredResults(site, host, self.patches)
+        self.is_batch_invariant = is_batch_invariant
+
+    def run(self, call: Call) -> Any:
+        """Make the call, patched or stock. Its spec serves as its signature."""
+        try:
+            spec = call.describe()
+            hash(spec)
+        except Exception as error:
+            cause = log.summary(error)
+        else:
+            return (self.plan_for(call, spec) or run_stock)(call)
+        result = call.stock()  # If this raises too, the input was at fault, and we were not.
+        self._stop(self.patches, cause)
+        return result
+
+    def plan_for(
+        self, call: Call, signature: Hashable, outline: Hashable | None = None
+    ) -> Runner | None:
+        """The function that makes calls of this signature, or None for stock. Never raises."""
+        plan: Runner | None = self._plans.get(signature, _UNDECIDED)
+        if plan is _UNDECIDED:
+            if len(self._plans) >= _MAX_PLANS:
+                self.forget_plans()
+            plan = self.safely(functools.partial(self._decide, call, signature, outline))
+            self._plans[signature] = plan
+            if plan is None:
+                self.declined.add(signature)
+        return plan
+
+    def when_tracing(self, describe: Callable[[], Spec]) -> Taker | None:
+        """What may take compiled calls of this shape, whatever their size. Never raises."""
+        return self.safely(lambda: self._decision(describe()).taker_of_any_size())
+
+    def decline_all(self, reason: str) -> None:
+        """For calls that no patch could take. The reason serves as their signature."""
+        self.declined.add(reason)
+        for each in self.patches:
+            each.decline(Why.UNSUPPORTED, reason)
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+        self.declined.clear()
+
+    def safely(self, step: Callable[[], T]) -> T | None:
+        """None if the step fails, which stops this site's speed-ups."""
+        try:
+            return step()
+        except Exception as error:
+            self._stop(self.patches, log.summary(error))
+            return None
+
+    def _decide(self, call: Call, signature: Hashable, outline: Hashable | None) -> Runner | None:
+        if runner := call.preflight(self.can_rescue, functools.partial(self._run_as, signature)):
+            return runner
+        decision = self._decision(call.describe())
+        try:
+            plan = decision.plan()
+        except Exception as error:  # A fault in measuring must not cost a repair.
+            self._stop([each for each in self.patches if not each.patch.repair], log.summary(error))
+            return decision.plan_for(None)
+        if plan is None and outline is not None and decision.is_settled_by_sizes():
+            self.declined.add(outline)
+        return plan
+
+    def _run_as(self, signature: Hashable, call: Call, answer: Hashable) -> Any:
+        return (self.plan_for(call, (signature, answer)) or run_stock)(call)
+
+    def _decision(self, spec: Spec) -> Decision:
+        patches = self.patches if process.is_running else []
+        if choice := self.site.users_choice():
+            for each in patches:
+                each.decline(Why.NOT_CHOSEN, choice)
+            patches = []
+        return Decision(spec, patches, self._stored, self.is_batch_invariant, self.forget_plans)
+
+    def _stop(self, patches: Sequence[PatchAtSite], cause: str) -> None:
+        for each in patches:
+            each.tally.failure = cause
+        risk = ", and its output may be wrong" if any(p.patch.mends_output for p in patches) else ""
+        log.warn_once(
+            "routing",
+            "could not route a call at %s (%s). The stock call runs instead%s",
+            *(self.site.name, cause, risk),
+        )
+
+    # What the site's patches could do on a card, before any call has come.
+
+    @property
+    def is_switched_off(self) -> bool:
+        """Whether kill switches leave this site nothing to do."""
+        served, disabled = self.site.serves, process.settings.disabled
+        if isinstance(served, Patch):
+            return served.name in disabled or self.site.name in disabled
+        return all(each.is_disabled for each in self.patches)
+
+    def could_apply_on(self, device: Device) -> bool:
+        on = [each for each in self.patches if not each.is_disabled]
+        if any(each.is_enabled or device.arch in each.gate for each in on):
+            return True
+        has_speed_up = any(not each.patch.repair for each in on)
+        return has_speed_up and (conditions.are_on(device) or self._stored.exist_for(device))
+
+    def can_rescue(self, device: Device) -> bool:
+        return (
+            process.is_running
+            and device.is_gpu
+            and any(
+                p.patch.rescue and not p.is_disabled and device.arch in p.gate for p in self.patches
+            )
+        )
+
+    def repairs_for(self, gpus: Sequence[Device]) -> list[str]:
+        """The repairs without which output on these cards may be wrong. Unknown cards need any."""
+        archs = {gpu.arch for gpu in gpus}
+        return [
+            each.name
+            for each in self.patches
+            if each.patch.mends_output
+            and not each.is_disabled
+            and (each.is_enabled or not archs or archs & each.gate)
+        ]
+
+    # For the wrapper of a load-time change.
+
+    @property
+    def is_active(self) -> bool:
+        """A wrapper can outlive its kill switch, under someone else's or in a cached graph."""
+        return process.is_running and not self.is_switched_off
+
+    def count_use(self) -> None:
+        assert isinstance(self.site.serves, Patch)
+        name = self.site.serves.name
+        process.tally(name, self.site.name).calls += 1
+        log.info_once(name, "%s took effect at %s", name, self.site.name)

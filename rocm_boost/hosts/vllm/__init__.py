@@ -1,0 +1,27 @@
+"""vLLM."""
+
+from __future__ import annotations
+
+from rocm_boost import installed
+from rocm_boost.dispatch.site import Host
+from rocm_boost.hosts._common import sdpa_site, wrong_aiter
+from rocm_boost.hosts.vllm import defaults, kernels, workers
+from rocm_boost.settings import flag
+
+# vLLM caches compiled graphs without guards, so our op in one would outlive an uninstall. Its
+# models that call SDPA themselves need no site either: `torch.sdpa` sees their eager calls.
+VISION_SDPA = sdpa_site(
+    "vllm.vision-sdpa",
+    "vllm.v1.attention.ops.vit_attn_wrappers",
+    bypassed=defaults.vision_sdpa,
+    eager_only=True,
+)
+
+HOST = Host(
+    "vllm",
+    "vLLM",
+    ("0.14.0", "0.35.0"),
+    (VISION_SDPA, *kernels.SITES, *workers.SITES),
+    is_batch_invariant=lambda: bool(flag("VLLM_BATCH_INVARIANT")),
+    advice=lambda archs: wrong_aiter(archs) if installed.folder("vllm") else (),
+)

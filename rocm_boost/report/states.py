@@ -1,0 +1,198 @@
+"""Each patch's state and the reason for it, as `status` reports them."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rocm_boost import installed, log, registry, settings
+from rocm_boost.dispatch.patch import Patch, Variable
+from rocm_boost.dispatch.patch_at_site import PatchAtSite
+from rocm_boost.dispatch.site import VARIABLES_SITE, Site
+from rocm_boost.hardware import architectures
+from rocm_boost.hardware.devices import Device
+from rocm_boost.report import measurements
+from rocm_boost.runtime import variables
+from rocm_boost.state import process
+from rocm_boost.tuning import conditions, results
+from rocm_boost.tuning.results import STOCK
+from rocm_boost.verdicts import State, Verdict, Why
+
+_ORDER = list(State)
+
+
+def describe(
+    patch: Patch, gpus: Sequence[Device], idle: str | None = None, stopped: Verdict | None = None
+) -> dict[str, Any]:
+    """`gpus` are the AMD or simulated devices. `idle` is why no patch can run here, if none can.
+
+    `stopped` is every site's verdict once the whole package has stopped.
+    """
+    places = registry.sites_of(patch)
+    of_calls = {each.site: each for each in registry.at_its_sites(patch)}
+    sites = {}
+    for site in places:
+        on_card = functools.partial(_on_card, of_calls[site]) if of_calls else _at_load_time
+        sites[site.name] = _guarded(_site, patch, site, on_card, gpus, idle)
+    if patch.variable:
+        sites[VARIABLES_SITE] = _guarded(_variable, patch, patch.variable, gpus, idle)
+    for name in sites:
+        if stopped or not process.settings.disabled.isdisjoint({patch.name, name}):
+            named = "it" if patch.name in process.settings.disabled else name
+            sites[name] = stopped or Verdict(State.DISABLED, f"ROCM_BOOST_DISABLE names {named}")
+    verdict = _most_active(sites.values())
+    reason = verdict.text
+    if verdict.state is State.TRIAL:  # Other sites still await their trials.
+        reason = next((v.text for v in sites.values() if v.lost_its_trials), reason)
+    missing = [site.host for site in places if not installed.folder(site.host)]
+    if verdict.state is State.UNSUPPORTED and len(missing) == len(sites):
+        *others, last = ["torch"] if "torch" in missing else dict.fromkeys(missing)
+        reason = f"needs {', '.join(others)} or {last}" if others else f"needs {last}"
+    return {
+        "name": patch.name,
+        "summary": patch.summary,
+        "state": verdict.state.value,
+        "reason": reason,
+        "calls": process.calls(patch.name),
+        "kill_switch": f"ROCM_BOOST_DISABLE={patch.name}",
+        "sites": [
+            {
+                "name": name,
+                "state": verdict.state.value,
+                "reason": verdict.text,
+                "calls": process.tally(patch.name, name).calls,
+            }
+            for name, verdict in sites.items()
+        ],
+    }
+
+
+def _guarded(function: Callable[..., Verdict], *args: Any) -> Verdict:
+    try:
+        return function(*args)
+    except Exception as error:  # The page for bug reports must survive the bug.
+        return Verdict(State.FAILED, log.summary(error))
+
+
+def _most_active(verdicts: Iterable[Verdict]) -> Verdict:
+    # Between equals, what has been seen says more than what is predicted.
+    return min(verdicts, key=lambda v: (_ORDER.index(v.state), v.predicted))
+
+
+def _variable(
+    patch: Patch, variable: Variable, gpus: Sequence[Device], idle: str | None
+) -> Verdict:
+    if verdict := variables.decided(patch):
+        return verdict
+    if not installed.folder("torch"):
+        return Verdict(State.UNSUPPORTED, "torch is not installed")
+    if idle:
+        return Verdict(State.OFF, idle)
+    return variables.predict(variable, gpus)._replace(predicted=True)
+
+
+def _site(
+    patch: Patch,
+    site: Site,
+    on_card: Callable[[Device], Verdict],
+    gpus: Sequence[Device],
+    idle: str | None,
+) -> Verdict:
+    tally, installing = process.tally(patch.name, site.name), process.sites.get(site.name)
+    if installing and installing.state is not State.ON:
+        return installing
+    if not installing and (missing := _missing(site)):
+        return missing
+    if tally.failure:
+        return Verdict(State.FAILED, tally.failure)
+    if reason := idle or site.users_choice():
+        return Verdict(State.OFF, reason)
+    if patch.name in process.settings.bad_tiles:
+        return Verdict(State.OFF, "ROCM_BOOST_SET gives it an invalid tile")
+    if Why.UPSTREAM in tally.declines and not tally.calls:
+        return Verdict(State.UPSTREAM, tally.declines[Why.UPSTREAM])
+    models = {(gpu.name, gpu.arch): gpu for gpu in gpus}.values()
+    verdicts = [_if_reached(site, gpu, on_card(gpu)) for gpu in models]
+    verdict = _most_active(verdicts or [Verdict(State.OFF, "no AMD GPU")])
+    if tally.calls and verdict.state is not State.ON:
+        return Verdict(State.ON, "it has taken calls in this process")
+    if installing:
+        return verdict
+    # A catch-all site is not installed at import, but when the GPU starts.
+    if not site.catch_all and any(name in sys.modules for name in site.modules):
+        return Verdict(State.OFF, "imported unseen by the hook; call rocm_boost.activate()")
+    return verdict._replace(predicted=True)
+
+
+def _missing(site: Site) -> Verdict | None:
+    if not installed.folder(site.host):
+        return Verdict(State.UNSUPPORTED, f"{site.host} is not installed")
+    if not site.marker or re.search(site.marker, site.source()):
+        return None
+    reason = f"{installed.releases(site.host)} lacks the code that this patches"
+    return Verdict(State.UNSUPPORTED, reason, predicted=True)
+
+
+def _if_reached(site: Site, gpu: Device, verdict: Verdict) -> Verdict:
+    """A patch that would be ready for calls is off where the host's defaults send none."""
+    is_active = verdict.state in (State.ON, State.TRIAL)
+    cause = is_active and gpu.arch and site.bypassed(gpu.arch)
+    return Verdict(State.OFF, cause) if cause else verdict
+
+
+def _at_load_time(gpu: Device) -> Verdict:
+    return Verdict(State.ON, "applied as the host loads")
+
+
+def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
+    patch, arch = at_site.patch, gpu.arch or gpu.name
+    if at_site.is_enabled:
+        verdict = Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
+    elif patch.rescue and gpu.arch:
+        verdict = Verdict(State.ON, "if attention cannot launch or fit")
+    elif gpu.arch in at_site.gate:
+        rule = "known fault on" if patch.repair else "shipped rule for"
+        verdict = Verdict(State.ON, f"{rule} {arch}")
+    elif patch.repair:
+        verdict = Verdict(State.OFF, f"needed only on {architectures.describe(at_site.gate)}")
+    else:
+        verdict = Verdict(State.TRIAL, f"no shipped rule for {arch}")
+    verdict = at_site.implementation.predict(at_site.site, arch, verdict) or verdict
+    if patch.repair or at_site.is_enabled or verdict.state is State.OFF:
+        return verdict
+    found = _with_results(at_site, gpu, verdict)
+    # A win here shows that the host does not do it all, whatever its source suggests.
+    return verdict if verdict.state is State.UPSTREAM and found.state is not State.ON else found
+
+
+def _with_results(at_site: PatchAtSite, gpu: Device, verdict: Verdict) -> Verdict:
+    name = at_site.patch.name
+    raced = [
+        result
+        for result in measurements.holding_for([gpu])
+        if result.key.site == at_site.site.name
+        and result.choice is not None
+        and any(t.candidate.patch == name and t.outcome != results.SKIPPED for t in result.timings)
+    ]
+    won = [r for r in raced if r.choice and r.choice.patch == name and r.choice not in r.dropped]
+    classes = f"{len(raced)} shape class{'' if len(raced) == 1 else 'es'}"
+    if won:
+        gains = [a / b for r in won if (a := r.ms(STOCK)) and (b := r.ms(r.choice))]
+        best = f", up to {max(gains):.2f}x" if gains else ""
+        return Verdict(State.ON, f"measured here: chosen in {len(won)} of {classes}{best}")
+    if raced and (verdict.state is State.TRIAL or any(r.key.is_within_a_rule for r in raced)):
+        return Verdict(
+            State.OFF, f"measured here: not chosen in {classes} so far", lost_its_trials=True
+        )
+    if verdict.state is State.ON:
+        return verdict
+    if gpu.arch is None:
+        return Verdict(State.OFF, f"the architecture of {gpu.name} is not known")
+    if conditions.are_on(gpu):
+        return Verdict(State.TRIAL, "measured at first use" + ("" if gpu.is_gpu else " on a GPU"))
+    if settings.TRIAL in process.settings.disabled:
+        return Verdict(State.OFF, f"{verdict.reason}, and trials are disabled")
+    return Verdict(State.OFF, f"{verdict.reason}; `tune` may find one")

@@ -1,0 +1,189 @@
+"""Each warning and tip, firing and silent. More are in `test_reported_machines.py`."""
+
+import os
+import sys
+
+import pytest
+
+import rocm_boost
+from rocm_boost import _hook, installed
+from rocm_boost.hardware import devices
+from rocm_boost.report.advice import libraries
+from rocm_boost.state import process
+from rocm_boost.tuning import conditions, store
+from rocm_boost.tuning.results import Candidate, Key, Result, Stack, Timing
+from tests.rig.installation import CUTOFF, EXPERIMENTAL, advice, running_on, status_on
+
+pytestmark = pytest.mark.usefixtures("installation")
+
+
+@pytest.mark.parametrize("card", ["gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx1250", "gfx1036"])
+def test_a_healthy_machine_gets_none(installation, card):
+    installation.driver_lists(card)
+    installation.bundle_aotriton("0.12.0")
+    installation.uninstall("sglang")
+    assert status_on(card)["advice"] == []
+
+
+def test_a_machine_without_an_amd_gpu_gets_none():
+    assert rocm_boost.status()["advice"] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "bad", "good", "mention"),
+    [
+        ("miopen-find-mode", "MIOPEN_FIND_MODE", "fast", "NORMAL", "Unset MIOPEN_FIND_MODE"),
+        ("miopen-find-mode", "MIOPEN_FIND_MODE", "2", "", "slower"),
+        ("miopen-cutoff", CUTOFF, "", "0", f"Unset {CUTOFF}"),
+        ("override", "HSA_OVERRIDE_GFX_VERSION", "11.0.0", "9.0.10", "gfx90a off as a gfx1100"),
+        ("override", "HSA_OVERRIDE_GFX_VERSION", "gfx90a", "9.0.10", "no version"),
+        ("variable", "ROCM_BOOST_DISABLE", "chunkin", "gemm", "nearest: chunking"),
+    ],
+)
+def test_variables(installation, kind, name, bad, good, mention):
+    installation.driver_lists("gfx90a")
+    installation.setenv(name, bad)
+    assert mention in advice(status_on("gfx90a"), kind)
+    installation.setenv(name, good)
+    assert status_on("gfx90a")["advice"] == []
+
+
+@pytest.mark.parametrize(("card", "fires"), [("gfx1100", True), ("gfx1036", False)])
+def test_a_torch_that_is_no_rocm_build(installation, card, fires):
+    installation.driver_lists(card)
+    assert ("Install a ROCm build" in advice(rocm_boost.status(), "torch-build")) == fires
+
+
+@pytest.mark.parametrize("denied", ["kfd", "renderD128"])
+def test_no_permission_is_named_as_the_only_cause(installation, monkeypatch, denied):
+    installation.driver_lists("gfx90a")
+    monkeypatch.setattr(os, "access", lambda path, _: os.path.basename(path) != denied)
+    report = status_on()
+    assert [entry["id"] for entry in report["advice"]] == ["permission"]
+    assert denied in advice(report, "permission")
+    assert "usermod" in advice(report, "permission")
+
+
+def test_a_container_without_the_device(installation):
+    installation.driver_lists("gfx90a")
+    (installation.root / "dev" / "kfd").unlink()
+    assert "--device /dev/kfd" in advice(status_on(), "permission")
+
+
+def test_torch_sees_no_gpu(installation):
+    installation.driver_lists("gfx90a")
+    assert "supports your card" in advice(status_on(), "no-gpu")
+    installation.setenv("HIP_VISIBLE_DEVICES", "1")
+    assert "HIP_VISIBLE_DEVICES='1'" in advice(status_on(), "no-gpu")
+
+
+def test_hiding_a_gpu_counts_within_the_users_list(installation):
+    installation.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    assert "HIP_VISIBLE_DEVICES=3." in advice(status_on("gfx1036", "gfx1201"), "display-gpu")
+
+
+@pytest.mark.parametrize(
+    ("card", "version", "value", "expected"),
+    [
+        ("gfx1151", "0.11.2", None, ["aotriton-gfx1151"]),
+        ("gfx1151", "0.11.2", "1", []),
+        ("gfx1151", "0.12.0", None, []),
+        ("gfx1100", "0.11.0", "1", ["aotriton-nan"]),
+        ("gfx1100", "0.11.0", "0", []),
+        ("gfx1100", "0.11.1", "1", []),
+    ],
+)
+def test_experimental_attention(installation, card, version, value, expected):
+    installation.bundle_aotriton(version)
+    installation.uninstall("sglang")
+    if value:
+        installation.setenv(EXPERIMENTAL, value)
+    assert [entry["id"] for entry in status_on(card)["advice"]] == expected
+
+
+def test_sglangs_attention_on_rdna():
+    assert "--attention-backend triton" in advice(status_on("gfx1100"), "sglang-attention")
+    assert not advice(status_on("gfx1250"), "sglang-attention")
+
+
+@pytest.mark.parametrize(("rows_for", "fires"), [("gfx942", True), ("gfx1250", False)])
+def test_aiter_without_rows(installation, rows_for, fires):
+    table = f"gfx,cu_num,M,N,K\n{rows_for},256,1,2,3\n"
+    installation.install("aiter", {"tuned_gemm.py": "", "configs/bf16_tuned_gemm.csv": table})
+    report = status_on("gfx1250")
+    assert [entry["id"] for entry in report["advice"]] == ["aiter-rows"] * fires
+
+
+def test_the_unrelated_aiter(installation, monkeypatch):
+    monkeypatch.delitem(sys.modules, "aiter.tuned_gemm", raising=False)
+    installation.install("aiter", {"gated_aiter.py": ""})
+    report = status_on("gfx1250")
+    assert "amd-aiter" in advice(report, "wrong-aiter")
+    assert report["versions"]["aiter"] is None
+    assert not advice(rocm_boost.status(), "wrong-aiter")
+
+
+def test_a_repair_that_cannot_be_applied(installation):
+    installation.install("diffusers", {"models/attention_dispatch.py": ""})
+    with running_on("gfx1100"):
+        process.sites.clear()  # The real Diffusers may have been imported by another test.
+        assert "wide-heads cannot patch diffusers" in advice(rocm_boost.status(), "repair-missed")
+    assert not advice(status_on("gfx1201"), "repair-missed")
+
+
+def test_a_patch_that_failed():
+    with running_on("gfx1201"):
+        process.tally("chunking", "diffusers.direct").failure = "RuntimeError: no luck"
+        assert "no luck" in advice(rocm_boost.status(), "patch-failed")
+
+
+def test_a_hook_that_gave_up(monkeypatch):
+    monkeypatch.setattr(_hook._FINDER, "active", False)
+    monkeypatch.setattr(_hook._FINDER, "failure", "ImportError: wrapt")
+    report = rocm_boost.status()
+    assert report["hook"] == "failed"
+    assert "ImportError: wrapt" in advice(report, "hook")
+
+
+def test_an_unreadable_store_is_named_and_left_alone(boost_home):
+    path = boost_home / "results.json"
+    path.write_text("{")
+    assert str(path) in advice(status_on("gfx1201"), "store")
+    assert path.read_text() == "{"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_locked", "fires"),
+    [("crashed", True, True), ("running", False, True), ("running", True, False)],
+)
+def test_a_candidate_that_took_a_process_down(outcome, is_locked, fires):
+    with running_on("gfx1201"):
+        card = devices.get(0)
+        key = Key(
+            Stack.of(card, installed.releases("diffusers")),
+            "diffusers.dispatch",
+            "bfloat16",
+            "long",
+        )
+        store.current().put(
+            Result(key, None, (Timing(Candidate.of("chunking", {"rows": 9}), outcome),))
+        )
+        report = rocm_boost.status()
+        if is_locked:
+            with conditions.sole_use(card):
+                report = rocm_boost.status()
+    assert ("chunking (rows=9)" in advice(report, "crashed")) == fires
+
+
+def test_a_broken_check_leaves_the_rest(installation, monkeypatch):
+    monkeypatch.setattr(libraries, "CHECKS", (lambda _: 1 / 0, *libraries.CHECKS))
+    installation.setenv(CUTOFF, "")
+    found = [entry["id"] for entry in rocm_boost.status()["advice"]]
+    assert found == ["check-failed", "miopen-cutoff"]
+
+
+def test_a_store_that_cannot_be_written_is_named(boost_home):
+    path = boost_home / "results.json"
+    path.write_text('{"format": 1, "results": []}')
+    path.chmod(0o444)
+    assert "read-only" in advice(status_on("gfx1201"), "store")

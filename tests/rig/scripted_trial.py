@@ -1,0 +1,89 @@
+"""Real trials through Diffusers on a stand-in card, with times and faults that the test sets."""
+
+import contextlib
+import tempfile
+
+import torch
+from diffusers.models import attention_dispatch
+
+from rocm_boost.calls.sdpa.call import SdpaCall
+from rocm_boost.ops import attention, chunked
+from rocm_boost.tuning import sizes, store, timer
+from tests.rig.rocm_torch import rocm_torch
+
+REAL_KERNEL = attention.attention
+
+
+def exact(query, key, value):
+    scores = query.double() @ key.double().mT / query.size(-1) ** 0.5
+    return scores.softmax(-1) @ value.double()
+
+
+def quick_kernel(query, key, value, **_):
+    """The interpreter is too slow to race often. Its bits differ from stock's, as ours do."""
+    return exact(query, key, value).to(query.dtype)
+
+
+class ScriptedTrial:
+    """Each way of running a call takes `seconds[way]`, and its output passes `faults[way]`."""
+
+    def __init__(self, monkeypatch):
+        self.now = 0.0
+        self.seconds = {"stock": 1e-2, "kernel": 1e-2, "chunking": 1e-2, "kv-layout": 1e-2}
+        self.faults = {}
+        self.ran = []
+        self.kernel = quick_kernel
+        self._monkeypatch = monkeypatch
+
+    @contextlib.contextmanager
+    def running(self, *cards):
+        patch = self._monkeypatch.setattr
+        patch(timer, "clock", lambda: self.now)
+        patch(sizes, "MIN_FLOPS", 1e6)
+        patch(tempfile, "tempdir", tempfile.mkdtemp())  # Keeps the card's lock to this test.
+        patch(attention, "attention", self._clocked("kernel", self._kernel))
+        patch(chunked, "chunked_attention", self._clocked("chunking", chunked.chunked_attention))
+        patch(SdpaCall, "unfused", self._clocked("unfused", SdpaCall.unfused))
+        sdpa = SdpaCall.sdpa
+        stock, copied = self._clocked("stock", sdpa), self._clocked("kv-layout", sdpa)
+        patch(SdpaCall, "sdpa", lambda c, q, *kv: (stock if q is c.query else copied)(c, q, *kv))
+        with rocm_torch(*cards or ["gfx1100"]) as self.machine:
+            yield self
+
+    def _kernel(self, *args, **kwargs):
+        return self.kernel(*args, **kwargs)
+
+    def _clocked(self, way, function):
+        def run(*args, **kwargs):
+            self.ran.append(way)
+            seconds = self.seconds.get(way, 1e-2)
+            self.now += seconds() if callable(seconds) else seconds
+            return self.faults.get(way, lambda output: output)(function(*args, **kwargs))
+
+        return run
+
+    @staticmethod
+    def inputs(tokens=600, head_dim=32, heads=2, seed=0):
+        generator = torch.Generator().manual_seed(seed)
+        return list(torch.randn(3, 1, tokens, heads, head_dim, generator=generator).bfloat16())
+
+    def call(self, inputs=None, **shape):
+        """One call through the host. Afterwards `ran` lists the ways that we ran for it."""
+        self.ran = []
+        return attention_dispatch.dispatch_attention_fn(*(inputs or self.inputs(**shape)))
+
+    def assert_right(self, output, inputs=None):
+        expected = exact(*(t.transpose(1, 2) for t in inputs or self.inputs())).transpose(1, 2)
+        torch.testing.assert_close(output.double(), expected, atol=1e-2, rtol=1e-2)
+
+    @staticmethod
+    def stored():
+        return list(store.Store(store.current().folder).load().values())
+
+    def choice(self):
+        (result,) = self.stored()
+        return result.choice and result.choice.patch
+
+    def outcomes(self):
+        (result,) = self.stored()
+        return {timing.candidate.patch: timing.outcome for timing in result.timings[::-1]}

@@ -1,1 +1,0 @@
-from tests.status.desk import desk  # noqa: F401
