@@ -1,17 +1,17 @@
-"""Time a few ways of doing one job in turns, so that a drifting clock treats them alike."""
+"""The output, peak memory and time of each of a few ways of doing one job."""
 
 from __future__ import annotations
 
+import contextlib
 import platform
-import statistics
-import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from rocm_boost.bench import stopwatch
+from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
 from rocm_boost.state import process
 
@@ -22,20 +22,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 class Measurement:
     output: Tensor | None = None
     """On the CPU, or None if the way ran out of memory."""
-    seconds: list[float] = field(default_factory=list)
+    timing: stopwatch.Time = stopwatch.Time(0, 0)  # noqa: RUF009 - A tuple.
     peak_bytes: int = 0
     """The most that a run held beyond what was there before it, its output included."""
     calls: dict[str, int] = field(default_factory=dict)
     """Boosted calls in one run, by patch."""
 
     @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
-
-    @property
     def time(self) -> str:
-        low, high = min(self.seconds), max(self.seconds)
-        return f"{self.median * 1e3:.1f} ms ({low * 1e3:.1f} to {high * 1e3:.1f})"
+        return f"{self.timing.ms:.1f} ms (spread {self.timing.spread:.0%})"
 
     @property
     def patches(self) -> str:
@@ -50,38 +45,20 @@ def hardware() -> str:
 
 
 def measure(
-    job: Callable[[], Tensor],
-    ways: Mapping[str, Callable[[], AbstractContextManager[object]]],
-    rounds: int,
+    job: Callable[[], Tensor], ways: Mapping[str, stopwatch.Switch]
 ) -> dict[str, Measurement]:
-    """Run `job` inside each way's context, `rounds` times over."""
+    """Run `job` inside each way's context. Those that fit in memory are then timed in turns."""
+    device = devices.get(0 if DEVICE == "cuda" else devices.CPU)
     results = {name: Measurement() for name in ways}
-    running = list(ways)
-    for _ in range(rounds):
-        for name in list(running):
-            try:
-                with ways[name]():
-                    job()  # Entering a way drops its plans, so each round warms up anew.
-                    _run_once(job, results[name])
-            except torch.OutOfMemoryError:
-                results[name] = Measurement()
-                running.remove(name)
-        running.reverse()
+    for name, way in ways.items():
+        with contextlib.suppress(torch.OutOfMemoryError), way():
+            job()  # Any trial or compilation.
+            before = {patch.name: process.calls(patch.name) for patch in PATCHES}
+            output = job().cpu()
+            calls = {n: process.calls(n) - c for n, c in before.items() if process.calls(n) > c}
+            peak = stopwatch.peak_mib(job, device) * 2**20 if device.is_gpu else 0
+            results[name] = Measurement(output, peak_bytes=int(peak), calls=calls)
+    fitting = {name: way for name, way in ways.items() if results[name].output is not None}
+    for name, timing in stopwatch.interleave(job, fitting, device).items():
+        results[name].timing = timing
     return results
-
-
-def _run_once(job: Callable[[], Tensor], result: Measurement) -> None:
-    ledger.zero_counts()
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-    start = time.perf_counter()
-    output = job()
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    result.seconds.append(time.perf_counter() - start)
-    if DEVICE == "cuda":
-        result.peak_bytes = max(result.peak_bytes, torch.cuda.max_memory_allocated() - held)
-    result.output = output.cpu()
-    result.calls = {p.name: count for p in PATCHES if (count := process.calls(p.name))}

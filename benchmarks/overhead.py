@@ -2,7 +2,7 @@
 
 Run it in the test environment: `python -m benchmarks.overhead`. The calls go through the real
 hosts, with only the final kernel replaced by a function that returns at once, since a real
-kernel's jitter would drown a microsecond.
+kernel's jitter would drown a microsecond. `torch.sdpa` is off here: `torch_site.py` measures it.
 """
 
 import contextlib
@@ -69,7 +69,7 @@ def imports() -> None:
 
 @contextlib.contextmanager
 def instant_kernels() -> Iterator[None]:
-    """Enter it before any route is imported, or the stand-in would count as a program's SDPA."""
+    """Enter it before `rocm_boost.calls.sdpa` is imported, or the stand-in would count as a program's SDPA."""
     import torch
     from triton.runtime import interpreter, jit
 
@@ -121,13 +121,13 @@ SITES = (
 
 def routing() -> None:
     from rocm_boost import runtime
-from rocm_boost.bench import workloads
-    from rocm_boost.state import process
+    from rocm_boost.bench import workloads
     from rocm_boost.settings import Settings
+    from rocm_boost.state import process
     from tests.rig.boost import no_limits
 
     def settings(**variables: str) -> Settings:
-        variables = {"ARCH": "gfx942", "DISABLE": "trial", **variables}
+        variables = {"ARCH": "gfx942", "DISABLE": "trial,torch.sdpa", **variables}
         return runtime.read_settings({f"ROCM_BOOST_{k}": v for k, v in variables.items()})
 
     print(f"{'extra microseconds a call':26} {'declined':>8} {'taken':>8}")

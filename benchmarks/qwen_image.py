@@ -1,6 +1,6 @@
 """Diffusers' Qwen-Image-2.1 transformer at full width and 1536x1536, stock against boosted.
 
-    python benchmarks/qwen_image.py [--small] [--blocks N] [--rounds N]
+    python benchmarks/qwen_image.py [--small] [--blocks N]
 
 The weights are random. The patches are as the ROCM_BOOST_* variables set them, so on another
 vendor's GPU add ROCM_BOOST_ARCH=gfx1151, say. Exits with 1 if the outputs disagree.
@@ -65,7 +65,7 @@ def report(title: str, results: dict[str, Measurement]) -> bool:
     difference = boosted.output.float() - expected
     relative = float(difference.norm() / expected.norm())
     if DEVICE == "cuda":
-        print(f"  speed: {stock.median / boosted.median:.2f}x stock")
+        print(f"  speed: {stock.timing.ms / boosted.timing.ms:.2f}x stock")
     print(
         f"  largest difference {difference.abs().max():.3g}"
         f" in outputs up to {expected.abs().max():.3g}; relative {relative:.1e}"
@@ -78,7 +78,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--small", action="store_true", help="a tiny model, to check the script")
     parser.add_argument("--blocks", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     shape, variables = SMALL if options.small else FULL, dict(settings.ours(os.environ))
     if options.small:
@@ -88,7 +87,7 @@ def main() -> int:
     print(" ".join(f"{name}={value}" for name, value in variables.items()) or "default settings")
     print(
         f"{options.blocks} blocks, {shape['heads']} heads of 128, {shape['side'] ** 2:,} image and"
-        f" {shape['text']} text tokens, bfloat16, {options.rounds} rounds"
+        f" {shape['text']} text tokens, bfloat16"
     )
     step = build_step(options.blocks, **shape)
     ways = {
@@ -96,7 +95,7 @@ def main() -> int:
         "boosted": lambda: runtime.using(runtime.read_settings(variables)),
     }
     agreed = [
-        report(title, measure(functools.partial(step, mode), ways, options.rounds))
+        report(title, measure(functools.partial(step, mode), ways))
         for title, mode in (("First step", "extract"), ("Step with the prefix cached", "cached"))
     ]
     return int(not all(agreed))

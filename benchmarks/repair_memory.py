@@ -1,6 +1,6 @@
 """The wide-heads repair beside torch's math kernel, on the attention of a 2048x2048 VAE decode.
 
-    python benchmarks/repair_memory.py [--small] [--rounds N]
+    python benchmarks/repair_memory.py [--small]
 
 Exits with 1 if the repair did not run, is wrong, or takes 1 GiB beyond its inputs and output.
 """
@@ -36,19 +36,18 @@ def math_kernel() -> Iterator[None]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--small", action="store_true", help="1,100 tokens, to check the script")
-    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     tokens = 1100 if options.small else 65536
 
     inputs = Inputs(DEVICE, torch.bfloat16)
     query, key, value = (inputs.normal(1, tokens, 1, HEAD_DIM) for _ in range(3))
     print(hardware())
-    print(f"{tokens:,} tokens, one head of {HEAD_DIM}, bfloat16, {options.rounds} rounds")
+    print(f"{tokens:,} tokens, one head of {HEAD_DIM}, bfloat16")
     ways = {
         "math kernel": math_kernel,
         "repair": lambda: runtime.using(runtime.read_settings(REPAIR_ONLY)),
     }
-    results = measure(lambda: dispatch_attention_fn(query, key, value), ways, options.rounds)
+    results = measure(lambda: dispatch_attention_fn(query, key, value), ways)
     expected = reference.batch_attention(query, key, value).cpu()
 
     passed = False

@@ -1,6 +1,6 @@
 """The attention of Qwen3-VL's vision tower as vLLM profiles it: one image of 65,536 patches.
 
-    python benchmarks/vision_profiling.py [--small] [--rounds N]
+    python benchmarks/vision_profiling.py [--small]
 
 It runs as on a gfx1151. Exits with 1 if our kernel did not serve it, or differs from stock.
 """
@@ -18,8 +18,8 @@ from interleaved import DEVICE, hardware, measure
 from vllm.v1.attention.ops.vit_attn_wrappers import torch_sdpa_wrapper
 
 from rocm_boost import runtime
-from rocm_boost.tuning import conditions
 from rocm_boost.bench.workloads.inputs import Inputs
+from rocm_boost.tuning import conditions
 
 HEADS, HEAD_DIM = 16, 72
 TOLERANCE = 1e-2
@@ -38,7 +38,6 @@ def profiling(home: str, disabled: str) -> Iterator[None]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--small", action="store_true", help="1,100 patches, to check the script")
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     patches = 1100 if options.small else 65536
 
@@ -46,10 +45,10 @@ def main() -> int:
     tensors = [inputs.normal(1, patches, HEADS, HEAD_DIM) for _ in range(3)]
     layer = functools.partial(torch_sdpa_wrapper, *tensors, None, torch.tensor([0, patches]))
     print(hardware())
-    print(f"{patches:,} patches, {HEADS} heads of {HEAD_DIM}, bfloat16, {options.rounds} rounds")
+    print(f"{patches:,} patches, {HEADS} heads of {HEAD_DIM}, bfloat16")
     with tempfile.TemporaryDirectory() as home:
         ways = {name: functools.partial(profiling, home, off) for name, off in DISABLED.items()}
-        results = measure(layer, ways, options.rounds)
+        results = measure(layer, ways)
 
     stock, worst = results["stock"].output.double(), 0.0
     for name, result in results.items():

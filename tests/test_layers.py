@@ -33,7 +33,7 @@ ENTRY_POINTS = {
     "__init__": {"report"},
     "state": {"dispatch", "tuning"},
 }
-"""The first two load at start-up, and reach up inside functions. `state` does so for types alone."""
+"""Two load at start-up, and reach up inside functions. `state` does so for types alone."""
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 MODULES = {
     ".".join(file.relative_to(rig.ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -64,7 +64,9 @@ def is_compiler_tracing(*arguments: object) -> bool:
     )
 
 
-def restriction(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None) -> str | None:
+def restriction(
+    a: Tensor, b: Tensor | None = None, c: Tensor | None = None, d: Tensor | None = None
+) -> str | None:
     """What keeps a call on these tensors from being plain eager inference, if anything does."""
     if type(a) not in PLAIN or type(b) not in PLAIN:
         return WATCHED
@@ -110,8 +112,8 @@ def _is_tracing_a_transform() -> bool:
     return _is_transformed()
 
 
-def _any_requires_grad(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None) -> bool:
-    if a.requires_grad or b.requires_grad:
+def _any_requires_grad(a: Tensor, b: Tensor | None, c: Tensor | None, d: Tensor | None) -> bool:
+    if a.requires_grad or (b is not None and b.requires_grad):
         return True
     return (c is not None and c.requires_grad) or (d is not None and d.requires_grad)
 

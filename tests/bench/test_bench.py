@@ -13,7 +13,7 @@ import diffusers.models.attention_dispatch  # noqa: F401 - Before the stand-in G
 import pytest
 import torch
 
-from rocm_boost import cli
+from rocm_boost import cli, registry
 from rocm_boost.bench import comparison, stopwatch, workloads
 from rocm_boost.bench.workloads import Job
 from rocm_boost.bench.workloads import diffusers as builders
@@ -135,6 +135,7 @@ def test_every_json_key_is_documented(command, gpu):
     document = command("--json")
     entry, text = first(document), DOCS.read_text(encoding="utf-8")
     keys = {*document, *document["device"], *document["versions"], *entry, *entry["stock"]}
+    keys -= set(registry.LIBRARIES)  # `test_docs.py` finds these in the table of hosts.
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -344,6 +345,10 @@ def nested(layout, query, *_):
     return own(batch, batch, batch).unbind()
 
 
+def scripted_own(*inputs):
+    return torch.jit.script(own)(*inputs)
+
+
 def on_meta(*inputs):
     output = own(*(tensor.to("meta") for tensor in inputs))
     return output.shape, output.stride()
@@ -357,7 +362,7 @@ PROGRAMS = {
     "flops": counting_flops,
     "profiler": functools.partial(profiled, own),
     "profiler in a host": functools.partial(profiled, hosts.direct),
-    "script": lambda *inputs: torch.jit.script(own)(*inputs),
+    "script": scripted_own,
     "vmap": lambda *inputs: torch.vmap(own)(*(tensor[None] for tensor in inputs)),
     "strided nested": functools.partial(nested, torch.strided),
     "jagged": functools.partial(nested, torch.jagged),
@@ -426,9 +431,7 @@ def test_errors_are_torchs_own(device):
 def aten_graph(*inputs):
     """What Inductor would be given, and would cache."""
     graphs = []
-    backend = torch._dynamo.backends.common.aot_autograd(
-        fw_compiler=lambda graph, _: graphs.append(graph.code) or graph
-    )
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or graph)
     torch._dynamo.reset()
     return compiled(own, backend=backend)(*inputs), graphs
 
