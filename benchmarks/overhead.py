@@ -69,7 +69,7 @@ def imports() -> None:
 
 @contextlib.contextmanager
 def instant_kernels() -> Iterator[None]:
-    """Enter it before `rocm_boost.calls.sdpa` is imported, or the stand-in would count as a program's SDPA."""
+    """Enter it before any site is installed, or the stand-in would count as a program's SDPA."""
     import torch
     from triton.runtime import interpreter, jit
 

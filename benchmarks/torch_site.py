@@ -2,8 +2,8 @@
 
     python -m benchmarks.torch_site
 
-It runs as on a gfx1100, on the GPU if there is one. The calls are real and tiny, so that Python sets
-the pace and the whole cost shows. Exits with 1 if a cost is over its limit.
+It runs as on a gfx1100, on the GPU if there is one. The calls are real and tiny, so that Python
+sets the pace and the whole cost shows. Exits with 1 if a cost is over its limit.
 """
 
 from __future__ import annotations
