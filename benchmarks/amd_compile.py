@@ -56,7 +56,7 @@ class Figures:
 
 
 def compile_for(arch: str, kernel: Any, /, *args: Any, **kwargs: Any) -> Figures:
-    compiled = compile_launch(_target(arch), kernel, args, kwargs)
+    compiled = compile_launch(amd_target(arch), kernel, args, kwargs)
     assembly = compiled.asm["amdgcn"]
     return Figures(
         registers=_field(assembly, "vgpr_count"),
@@ -70,7 +70,7 @@ def compile_for(arch: str, kernel: Any, /, *args: Any, **kwargs: Any) -> Figures
 def variant(arch: str, kernel: Any, /, *args: Any, **kwargs: Any) -> str:
     """What the JIT would specialise on. Two launches with the same answer share one compilation."""
     bind = create_function_from_signature(
-        kernel.signature, kernel.params, make_backend(_target(arch))
+        kernel.signature, kernel.params, make_backend(amd_target(arch))
     )
     return repr(bind(*args, **kwargs)[1:])
 
@@ -106,7 +106,7 @@ def inner_loop(assembly: str) -> tuple[str, ...]:
     )
 
 
-def _target(arch: str) -> GPUTarget:
+def amd_target(arch: str) -> GPUTarget:
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
