@@ -48,8 +48,9 @@ def test_the_settings_hold_every_shipped_tile(family):
 
 
 def test_an_output_that_no_kernel_wrote_is_wrong():
-    zeros = torch.zeros(1000, dtype=torch.float64)
+    card, zeros = Card("gfx1151", compiler=None), torch.zeros(1000, dtype=torch.float64)
     problem = Problem("unwritten", lambda: torch.empty(1000, dtype=torch.bfloat16), zeros, zeros, 0)
+    assert card.call(problem.call).isnan().all()
     with pytest.raises(WrongAnswer, match="an error of nan"):
-        problem.check(Card("gfx1151", compiler=None))
+        problem.check(card)
     assert not torch.are_deterministic_algorithms_enabled()
