@@ -11,10 +11,16 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Trust the system's certificates, so that uv also works behind a proxy or a mirror.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: test lint demo
+.PHONY: test quick emulate lint demo
 
 test: lint
 	$(BIN)/pytest -n $(WORKERS) --durations=10 $(PYTEST_ARGS)
+
+quick: lint
+	$(BIN)/pytest -n $(WORKERS) -m "not slow" -q $(PYTEST_ARGS)
+
+emulate: $(READY)
+	$(BIN)/pytest -n $(WORKERS) --dist load tests/emulator --every-tile $(PYTEST_ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

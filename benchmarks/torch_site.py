@@ -28,6 +28,7 @@ from rocm_boost.state import process
 from rocm_boost.tuning import timer
 
 LIMIT_MICROSECONDS, LIMIT_SLOWDOWN = 12, 0.02
+TOKENS = 12
 MODES = {
     "stock": runtime.STOPPED,
     "default": runtime.read_settings({"ROCM_BOOST_ARCH": "gfx1100"}),
@@ -101,18 +102,26 @@ def single_calls() -> float:
 
 
 def generation() -> float:
-    """Every step has a new length, so it pays for one decision besides each layer's look-up."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2_135M)).eval()
     model.to(torch.bfloat16 if DEVICE == "cuda" else torch.float32)
     prompt = torch.randint(1000, (1, 16), device=DEVICE)
-    options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
-    generate = functools.partial(model.generate, prompt, **options)
-    generate()
-    found = paired(functools.partial(best_of, 1, generate, 1), MODES, 101, operator.truediv)
+
+    def generate(tokens: int) -> None:
+        limits = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        model.generate(prompt, **limits, do_sample=False, pad_token_id=0)
+
+    def sample() -> float:
+        generate(1)  # A change of settings starts afresh, as a program does only once.
+        return best_of(1, functools.partial(generate, TOKENS), 1)
+
+    generate(TOKENS)
+    found = paired(sample, MODES, 61, operator.truediv)
     stock, default, without = found.values()
-    print(f"generate, SmolLM2-135M's shape: {stock / 8 * 1e3:.1f} ms a token in stock;", end=" ")
+    print(
+        f"generate, SmolLM2-135M's shape: {stock / TOKENS * 1e3:.1f} ms a token in stock;", end=" "
+    )
     print(f"{default - 1:+.1%}, or {without - 1:+.1%} without torch.sdpa")
     return default - 1
 

@@ -128,7 +128,7 @@ def has_triton() -> bool:
     if "triton" in sys.modules:
         # vLLM and SGLang put a placeholder there when Triton is missing.
         return getattr(sys.modules["triton"], "__file__", None) is not None
-    return folder("triton") is not None
+    return version("triton") is not None  # Remembered, where `folder` searches the path each time.
 
 
 def has_aiter() -> bool:

@@ -32,6 +32,7 @@ def saved(patched, value=1.0, seconds=1.0):
 
 
 @pytest.mark.skipif(torch.version.hip is not None, reason="on ROCm it does not simulate")
+@pytest.mark.slow
 def test_the_demo_simulates_a_card_and_claims_no_speed():
     assert "rocm_boost" not in demo.SCRIPT.read_text()
     out = rig.run(EXAMPLES / "demo.py", env={"ROCM_BOOST_DISABLE": "all"}).stdout
@@ -69,6 +70,7 @@ def test_the_conclusion(stock, patched, code, words, capsys):
     assert words in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_rocm_torch_in_the_active_environment_is_borrowed_and_never_installed(tmp_path):
     active, target = tmp_path / "my env", tmp_path / "demo"
     venv.create(active, symlinks=True)

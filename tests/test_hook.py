@@ -6,6 +6,8 @@ import pytest
 
 from tests.rig.minimal_hosts import LEAF
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_US = "sys.meta_path[:] = [f for f in sys.meta_path if 'boost._hook' not in repr(f)]"
 
 

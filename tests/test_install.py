@@ -12,6 +12,8 @@ from tests.contract import subjects
 from tests.rig.minimal_hosts import MinimalHosts
 from tests.rig.venvs import Venv, call
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
     import vllm.ray.ray_env
     say([is_patched(), getattr(sys.modules.get("rocm_boost"), "__file__", None)])

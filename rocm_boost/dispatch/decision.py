@@ -26,9 +26,9 @@ T = TypeVar("T")
 _COMPILED = "compiled code gets no trial, and nothing is stored for it"
 
 
-class Taker(enum.IntEnum):
-    REPAIR = 1
-    SPEED_UP = 2
+class Taker(enum.Enum):
+    REPAIR = enum.auto()
+    SPEED_UP = enum.auto()
 
 
 class Decision:

@@ -66,9 +66,8 @@ class Dispatcher:
         """The function that makes calls of this signature, or None for stock. Never raises."""
         plan: Runner | None = self._plans.get(signature, _UNDECIDED)
         if plan is _UNDECIDED:
-            if len(self._plans) >= _MAX_PLANS:
-                self.forget_plans()
             plan = self.safely(functools.partial(self._decide, call, signature, outline))
+            self._make_room()
             self._plans[signature] = plan
             if plan is None:
                 self.declined.add(signature)
@@ -77,6 +76,11 @@ class Dispatcher:
     def when_tracing(self, describe: Callable[[], Spec]) -> Taker | None:
         """What may take compiled calls of this shape, whatever their size. Never raises."""
         return self.safely(lambda: self._decision(describe()).taker_of_any_size())
+
+    def decline(self, outline: Hashable) -> None:
+        """Give the stock call to an outline that lies within one that has been declined."""
+        self._make_room()
+        self.declined.add(outline)
 
     def decline_all(self, reason: str) -> None:
         """For calls that no patch could take. The reason serves as their signature."""
@@ -95,6 +99,10 @@ class Dispatcher:
         except Exception as error:
             self._stop(self.patches, log.summary(error))
             return None
+
+    def _make_room(self) -> None:
+        if max(len(self._plans), len(self.declined)) >= _MAX_PLANS:
+            self.forget_plans()
 
     def _decide(self, call: Call, signature: Hashable, outline: Hashable | None) -> Runner | None:
         if runner := call.preflight(self.can_rescue, functools.partial(self._run_as, signature)):

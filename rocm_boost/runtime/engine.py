@@ -62,14 +62,14 @@ class Engine:
         if not process.is_running:
             return
         self._notices.await_gpus()
-        # A simulated architecture and ROCM_BOOST_ENABLE reach CPU tensors too, so they do not wait.
-        if process.settings.arch or process.settings.enabled or not devices.is_started():
-            self._follow_cards([])
         try:
+            # ROCM_BOOST_ARCH and ROCM_BOOST_ENABLE reach CPU tensors too, so they do not wait.
+            if process.settings.arch or process.settings.enabled or not devices.is_started():
+                self._follow_cards([])
             if not all(each.dispatcher.is_switched_off for each in self._catch_alls):
                 devices.when_started(self._follow_cards)
-        except Exception as error:
-            log.debug("cannot wait for the GPUs: %r", error)
+        except Exception as error:  # The hosts' sites meet the same fault, and warn of it.
+            log.debug("cannot look at the cards: %r", error)
 
     def _follow_cards(self, gpus: Sequence[Device]) -> None:
         cards = [devices.get(devices.CPU), *gpus]

@@ -100,6 +100,7 @@ def first(document):
 
 
 @pytest.mark.skipif(rig.has_gpu(), reason="needs a machine without a GPU")
+@pytest.mark.slow
 def test_every_example_runs_on_a_cpu_through_its_host():
     unset = dict.fromkeys(("TRITON_INTERPRET", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"))
     env = {**unset, "VLLM_LOGGING_STREAM": None, "VLLM_LOGGING_LEVEL": "DEBUG"}

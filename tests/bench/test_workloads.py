@@ -11,6 +11,8 @@ from rocm_boost.bench import workloads
 from rocm_boost.bench.workloads import reference
 from tests import rig
 
+pytestmark = pytest.mark.slow
+
 PAGED = {"lengths": [70, 1, 19], "contexts": [0, 45, 32], "heads": 7, "kv_heads": 1, "head_dim": 32}
 CASES = [
     ("diffusers:attention", {"tokens": 33, "keys": 50, "heads": 2, "head_dim": 16, "batch": 2}),

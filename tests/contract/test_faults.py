@@ -22,6 +22,8 @@ from tests.rig.attention import kernel_that_does_not_launch
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 
+pytestmark = pytest.mark.slow
+
 every_patch = pytest.mark.parametrize("patch", subjects.OF_CALLS, ids=subjects.name_of)
 every_variable = pytest.mark.parametrize("patch", subjects.WITH_A_VARIABLE, ids=subjects.name_of)
 REPAIRS = [patch for patch in PATCHES if patch.mends_output]

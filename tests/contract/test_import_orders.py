@@ -8,6 +8,8 @@ import pytest
 from tests.contract import subjects
 from tests.contract.checks import assert_boosted
 
+pytestmark = pytest.mark.slow
+
 # Each process costs every host's import, so it tries a release of wrapt as well.
 WRAPT = {"leaf-first": None, "torch-first": "1.14.1", "variables-between": "1.17.3"}
 

@@ -7,6 +7,8 @@ import pytest
 from tests.contract import subjects
 from tests.contract.checks import assert_boosted, assert_stock
 
+pytestmark = pytest.mark.slow
+
 every_patch = pytest.mark.parametrize("patch", subjects.ENABLEABLE, ids=subjects.name_of)
 
 

@@ -33,6 +33,7 @@ def test_the_fastest_candidate_wins_and_the_next_process_pays_nothing(scripted, 
     scripted.assert_right(first)
 
 
+@pytest.mark.slow
 def test_our_real_kernel_passes_the_check(scripted):
     scripted.kernel, scripted.seconds = REAL_KERNEL, {"stock": 0.2, "kernel": 0.1}
     inputs = scripted.inputs(tokens=100)

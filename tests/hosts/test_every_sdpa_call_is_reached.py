@@ -11,6 +11,8 @@ import torch
 from rocm_boost import installed
 from tests.rig.boost import boosted
 
+pytestmark = pytest.mark.slow
+
 NAMES = re.compile(
     r"scaled_dot_product_\w*attention|multi_head_attention_forward|MultiheadAttention"
 )

@@ -11,7 +11,7 @@ from transformers.models.qwen3_vl import configuration_qwen3_vl, modeling_qwen3_
 from tests.rig.attention import assert_close, compiled, error
 from tests.rig.boost import boosted, no_limits
 
-pytestmark = pytest.mark.usefixtures("faulty")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("faulty")]
 
 
 @pytest.fixture

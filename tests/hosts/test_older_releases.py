@@ -1,6 +1,10 @@
 """The same tests on older releases of the hosts."""
 
+import pytest
+
 from tests import rig
+
+pytestmark = pytest.mark.slow
 
 GATES, TILES = "tests/patches/test_prefill_tile.py", "tests/patches/test_tiles_are_right.py"
 OWN = "tests/patches/test_attention_kernel_packed.py"

@@ -9,7 +9,7 @@ from tests import rig
 from tests.rig.boost import boosted
 from tests.rig.linear_layer import Linear
 
-pytestmark = pytest.mark.usefixtures("no_aiter_yet")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_aiter_yet")]
 
 HERE = Path(__file__).parent
 

@@ -21,6 +21,8 @@ from tests.rig.attention import (
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 
+pytestmark = pytest.mark.slow
+
 RUNTIME = "sglang.multimodal_gen.runtime"
 VAE_LAYERS = {
     "wanvae": lambda host: (host.WanAttentionBlock(384), (1, 384, 2, 3, 3)),

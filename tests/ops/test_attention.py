@@ -14,6 +14,8 @@ from rocm_boost.ops import attention as module
 from rocm_boost.ops.attention import attention, packed_attention
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles
 
+pytestmark = pytest.mark.slow
+
 SMALL = AttentionTile(16, 16, 1, 1)
 TALL = AttentionTile(64, 16, 1, 1)
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -60,6 +60,7 @@ def test_tiles_import_neither_torch_nor_triton():
     assert rig.run(program).json == []
 
 
+@pytest.mark.slow
 def test_first_rdna_tiles_have_clean_loops_and_fewer_instructions_than_vllm():
     rows = compiling("""
         import json
@@ -73,6 +74,7 @@ def test_first_rdna_tiles_have_clean_loops_and_fewer_instructions_than_vllm():
     assert [line for line, share, problems in rows if problems or not 0.1 < share <= 0.8] == []
 
 
+@pytest.mark.slow
 def test_every_amd_tile_compiles_and_fits_shared_memory():
     rows = compiling("""
         import json
@@ -99,6 +101,7 @@ def test_every_amd_tile_compiles_and_fits_shared_memory():
     assert [line for line, problems in rows if problems] == []
 
 
+@pytest.mark.slow
 def test_the_oldest_supported_triton_compiles_every_form_of_our_kernels():
     program = """
         import json, torch, triton
@@ -128,6 +131,7 @@ def test_the_oldest_supported_triton_compiles_every_form_of_our_kernels():
     assert all(matrix_instructions)
 
 
+@pytest.mark.slow
 def test_lengths_select_no_compiled_variant_on_amd():
     counts = compiling("""
         import json

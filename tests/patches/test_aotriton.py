@@ -74,6 +74,7 @@ def test_the_version_comes_from_files(installation, files, version):
         ("0.99.0", "1100 1101 1102 1103 1150 1152 1153 1200 1201"),
     ],
 )
+@pytest.mark.slow
 def test_only_experimental_cards_are_tried(installation, checks, version, tried):
     installation.bundle_aotriton(version)
     cards = ["942", "1030", "1100", "1101", "1102", "1103", "1150", "1151", "1152", "1153"]
@@ -171,6 +172,7 @@ def test_a_misdetected_card_gets_its_check(installation, checks):
         ("full", None, "skipped"),
     ],
 )
+@pytest.mark.slow
 def test_a_real_child_decides(installation, fault, value, outcome):
     installation.bundle_aotriton("0.11.2")
     installation.children_see(f"gfx1036/raise gfx1200/{fault}")

@@ -88,6 +88,7 @@ def qwen3(dtype):
     return lambda tokens: model(torch.arange(tokens)[None] % 32, use_cache=False)[0]
 
 
+@pytest.mark.slow
 def test_a_qwen3_layer_at_4096_tokens_runs_in_256_mib_without_a_fused_kernel():
     """Comfy-Org/ComfyUI#16160"""
     run, outputs = qwen3(torch.float32), []
@@ -116,6 +117,7 @@ def test_a_qwen3_layer_runs_where_the_fused_kernel_does_not_launch():
 
 @EITHER_WAY
 @EVERY_KIND
+@pytest.mark.slow
 def test_a_call_that_does_not_fit(kind, call, prepare):
     shape, options = KINDS[kind](LONG)
     inputs = tensors(16, queries=LONG, **shape)
@@ -157,6 +159,7 @@ def test_training_keeps_no_score_matrix_that_does_not_fit():
 
 
 @pytest.mark.parametrize(("forward", "backward"), [(48, 1024), (1024, 80)])
+@pytest.mark.slow
 def test_checkpointing_repeats_a_call_the_same_way_whatever_changes_meanwhile(forward, backward):
     inputs = tensors(16, queries=LONG, grad=True)
     with rdna2(forward * MIB) as machine, boosted():
@@ -187,6 +190,7 @@ def test_without_checkpointing_a_later_layer_runs_in_pieces_once_memory_is_short
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("patch", [FALLBACK, "wide-heads"])
+@pytest.mark.slow
 def test_checkpointing_draws_the_same_dropout_twice(patch, reentrant):
     head_dim, machine = (16, rdna2()) if patch == FALLBACK else (264, rocm_torch("gfx1100"))
     query, key, value = tensors(head_dim, queries=2 * LONG, dtype=torch.float32, grad=True)
@@ -253,6 +257,7 @@ def test_compiled_code_keeps_the_programs_choice_of_the_math_kernel():
 
 @EITHER_WAY
 @pytest.mark.parametrize("tokens", [20, LONG])
+@pytest.mark.slow
 def test_the_output_is_contiguous_like_the_math_kernels(tokens, prepare):
     def flat(*inputs):
         with sdpa_kernel(SDPBackend.MATH):
@@ -274,6 +279,7 @@ def every_shape_is_fused(_machine):
     [(every_shape_is_fused, 20, 16), (every_shape_is_fused, 20, 8), (no_fused_kernel, 1, 16)],
     ids=["fused", "narrow values", "a decode step"],
 )
+@pytest.mark.slow
 def test_a_graph_that_cannot_run_out_holds_no_op_of_ours(kernel, queries, value_dim):
     query, key, value = tensors(16, queries=queries, keys=30)
     graphs = Graphs()

@@ -59,6 +59,7 @@ def test_the_same_shape_follows_each_calls_own_flags(make):
 @pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
 @pytest.mark.parametrize("number", [torch.tensor, np.float32, np.float64])
 @pytest.mark.parametrize("patch", [KERNEL, "vision-attention", "chunking"])
+@pytest.mark.slow
 def test_a_scale_may_be_any_number_that_sdpa_takes(patch, number, prepare, make):
     inputs, scale = make(72), number(0.25)
     call = prepare if prepare is not compiled else functools.partial(compiled, fullgraph=False)

@@ -10,6 +10,8 @@ from tests.rig import launches as hosts
 from tests.rig.boost import boosted
 from tests.rig.launches import ENCODER, VISION
 
+pytestmark = pytest.mark.slow
+
 NAME = "attention-kernel"
 ALONE = {"arch": "gfx1151", "enable": NAME, "disable": "prefill-tile"}
 LENGTHS = [70, 1, 33]

@@ -101,6 +101,7 @@ def test_every_repair_is_at_every_attention_site_of_its_cards(patch):
 
 @EITHER_WAY
 @pytest.mark.parametrize(("patch", "head_dim"), HEAD_DIMS.items())
+@pytest.mark.slow
 def test_enable_and_the_kill_switch(patch, head_dim, prepare):
     inputs, call = tensors(head_dim), prepare(hosts.dispatcher)
     with boosted(arch="gfx942", enable=patch):
@@ -129,6 +130,7 @@ def test_output_and_gradients_match_float64(call, patch, case):
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(("case", "call"), list(zip(CASES, CALLERS * 2, strict=True)))
+@pytest.mark.slow
 def test_compiled_output_and_gradients_match_float64(case, call, grad):
     shape, options = CASES[case]
     inputs = tensors(72, grad=grad, **shape)
@@ -150,6 +152,7 @@ def test_compiled_output_and_gradients_match_float64(case, call, grad):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_masks_of_every_broadcast_shape(shape, additive):
     inputs, hidden = tensors(72, keys=25, heads=3, grad=True), mask(*shape, additive=additive)
     with repairs() as boost:
@@ -212,6 +215,7 @@ def test_dropout_zeroes_some_weights_and_scales_the_rest(prepare):
     ],
     ids=["3-D", "2-D", "5-D", "broadcast", "narrow values", "no queries", "no keys"],
 )
+@pytest.mark.slow
 def test_every_shape_that_sdpa_takes(reshape, prepare):
     inputs = reshape(*tensors(384))
     with repairs() as boost:
@@ -243,6 +247,7 @@ def test_autocast_sets_the_gate_and_the_dtype_but_not_the_precision(prepare, gra
 @pytest.mark.parametrize(
     "prepare", [lambda f: f, lambda f: compiled(f, dynamic=True)], ids=["eager", "compiled"]
 )
+@pytest.mark.slow
 def test_memory_is_linear_without_gradients(prepare):
     call = prepare(hosts.dispatcher)
 
@@ -263,6 +268,7 @@ def test_memory_is_linear_without_gradients(prepare):
 @pytest.mark.parametrize(
     "prepare", [lambda f: f, lambda f: compiled(f, fullgraph=False)], ids=["eager", "compiled"]
 )
+@pytest.mark.slow
 def test_perturbed_attention_guidance_is_kept_and_repaired(prepare):
     plain, exact = (hosts.flux(72, torch.float64, perturbed=p)() for p in (False, True))
     with repairs() as boost:

@@ -86,6 +86,7 @@ def test_a_decision_that_is_still_queued_obeys_the_latest_settings():
     assert CUTOFF not in os.environ
 
 
+@pytest.mark.slow
 def test_it_is_set_inside_torchs_own_start_up_and_deactivate_takes_it_back(installation):
     program = f"""
         import json, os, torch, rocm_boost

@@ -40,6 +40,7 @@ def test_vllm_upstream_is_predicted_before_any_launch():
         assert hosts.site_state(NAME, TEXT) == (text if is_the_default else "off")
 
 
+@pytest.mark.slow
 def test_vllm_gate_is_rdna_3_and_later():
     job = hosts.build(ENCODER, **PACKED)
     taken = set()

@@ -10,6 +10,8 @@ from tests.rig import launches as hosts
 from tests.rig.boost import boosted, no_limits
 from tests.rig.launches import ENCODER, TEXT, UNIFIED, VISION, W4A16
 
+pytestmark = pytest.mark.slow
+
 PACKED = {"lengths": [133, 1, 33], "heads": 1, "head_dim": 32}
 PAGED = {"lengths": [70, 1, 19], "contexts": [0, 45, 37], "heads": 1, "kv_heads": 1, "head_dim": 32}
 SEVEN = {"heads": 7, "kv_heads": 1}

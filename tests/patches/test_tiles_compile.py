@@ -6,6 +6,8 @@ import pytest
 
 from tests import rig
 
+pytestmark = pytest.mark.slow
+
 CASES = Path(__file__).with_name("amd_compile_cases.py")
 
 

@@ -147,6 +147,7 @@ def test_unusual_launches_do_not_share_the_plain_ones_plan():
         assert boost.warnings == []
 
 
+@pytest.mark.slow
 def test_an_image_longer_than_the_window_gives_the_stock_result():
     """vLLM's kernel drops different values there for each height of tile."""
     job = job_for(70, heads=4, kv_heads=1, head_dim=32, window=8)

@@ -134,6 +134,7 @@ def test_a_function_that_the_program_put_there_is_its_choice(job):
 
 
 @pytest.mark.parametrize("order", [("coverage", "ours"), ("ours", "coverage")])
+@pytest.mark.slow
 def test_beside_coverages_pth(minimal, order):
     site = sysconfig.get_path("purelib")
     minimal.write({"rc": "[run]\nsource_pkgs = vllm\ndata_file = data"})
@@ -155,6 +156,7 @@ def test_beside_coverages_pth(minimal, order):
 
 @pytest.mark.parametrize("first", ["pytest", "ours"])
 @pytest.mark.parametrize("rewritten", [LEAF, "vllm.other"])
+@pytest.mark.slow
 def test_beside_pytests_rewriter(minimal, first, rewritten):
     """A module that pytest answers for is patched at the host's next import that we see."""
     test = f"""

@@ -12,6 +12,8 @@ from rocm_boost.report import probe
 from tests import rig
 from tests.rig.installation import advice, patch
 
+pytestmark = pytest.mark.slow
+
 STATUS = ["-m", "rocm_boost", "--json"]
 
 # Quick to import, so that a short time limit can only be spent on the hang.

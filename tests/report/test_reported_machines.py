@@ -63,6 +63,7 @@ def test_nothing_touches_an_unusable_second_gpu(installation, monkeypatch):
     assert 1 not in machine.synchronized
 
 
+@pytest.mark.slow
 def test_status_names_an_unusable_second_gpu(installation):
     """unslothai/unsloth#8792"""
     report = json.loads(installation.run(STATUS, "gfx1101 gfx1036/raise").stdout)
@@ -74,6 +75,7 @@ def test_status_names_an_unusable_second_gpu(installation):
     assert [patch(report, name)["state"] for name in ("wide-heads", "miopen")] == ["on", "on"]
 
 
+@pytest.mark.slow
 def test_a_gpu_without_properties_does_not_break_torchs_start_up(installation):
     """pytorch/pytorch#140398"""
     program = """
@@ -118,6 +120,7 @@ def test_an_override_that_hides_a_cards_repairs(installation):
     assert not advice(status_on("gfx1201"), "override")
 
 
+@pytest.mark.slow
 def test_an_empty_override(installation):
     """ROCm/ROCR-Runtime#354"""
     report = json.loads(installation.run(STATUS, "", {"HSA_OVERRIDE_GFX_VERSION": ""}).stdout)
@@ -167,6 +170,7 @@ def test_cudnn_benchmark_is_left_alone(monkeypatch):
     assert torch.backends.cudnn.benchmark is True
 
 
+@pytest.mark.slow
 def test_no_torch_distributed_and_a_host_whose_import_raises(installation):
     """unslothai/unsloth#7992"""
     installation.install("diffusers", {"__init__.py": "import torch\ntorch.distributed.get_rank"})
@@ -193,6 +197,7 @@ def test_no_torch_distributed_and_a_host_whose_import_raises(installation):
     assert site(report, "chunking", "diffusers.dispatch")["state"] == "unsupported"
 
 
+@pytest.mark.slow
 def test_where_no_pth_file_runs(installation):
     """python/cpython#109309"""
     program = """
@@ -219,6 +224,7 @@ def test_embedded_python_is_told_of_its_path_file(installation, monkeypatch):
     assert "`import site` to" in advice(rocm_boost.status(), "hook")
 
 
+@pytest.mark.slow
 def test_an_unchanged_program_is_boosted_by_real_detection(installation):
     program = """
         import json, torch

@@ -44,6 +44,7 @@ def test_settings_decide_before_gates():
     ("vllm", "encoder", "w4a16"),
     [("0.14.0", "on", "unsupported"), ("0.30.0", "on", "on"), ("0.35.0", "upstream", "on")],
 )
+@pytest.mark.slow
 def test_predictions_go_by_the_installed_files(vllm, encoder, w4a16):
     done = rig.run(
         "import json, sys, rocm_boost\n"
@@ -101,6 +102,7 @@ def test_before_the_gpu_starts_the_driver_is_asked(installation):
     assert patch(report, "miopen")["state"] == "on"
 
 
+@pytest.mark.slow
 def test_without_kfd_a_child_is_asked(installation):
     installation.children_see("gfx1151")
     with running_on("gfx1151", started=False) as (machine, _):

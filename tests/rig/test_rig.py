@@ -47,6 +47,7 @@ def test_a_missing_release_fails():
 
 @pytest.mark.skipif(rig.has_gpu(), reason="a real GPU is never disguised")
 @pytest.mark.parametrize("version", [rig.RELEASES["vllm"][0], rig.RELEASES["vllm"][-1]])
+@pytest.mark.slow
 def test_vllm_detects_the_card(version):
     program = """
         import json, vllm
@@ -83,6 +84,7 @@ def test_triton_does_bfloat16_arithmetic_exactly(device):
     assert torch.equal(out, ((x * x).double() @ x.double()).bfloat16())
 
 
+@pytest.mark.slow
 def test_aiter_is_there_only_on_request_and_has_the_real_ones_limits():
     assert "No module named 'aiter'" in rig.run("import aiter", check=False).stderr
     broken = rig.run("import aiter", aiter=True, env={"RIG_AITER_FAIL": "import"}, check=False)

@@ -11,6 +11,7 @@ OURS = "sorted(name for name in sys.modules if name.startswith(('rocm_boost', 'w
 AT_START = ["rocm_boost", "rocm_boost._hook"]
 
 
+@pytest.mark.slow
 def test_start_up_imports_two_modules(minimal_on_any_python):
     minimal = minimal_on_any_python
     where = "import rocm_boost; print(rocm_boost.__path__[0] + '/..')"
@@ -48,6 +49,7 @@ def test_a_blocked_or_mocked_torch(minimal, stand_in):
     assert minimal.run(program) == AT_START
 
 
+@pytest.mark.slow
 def test_the_real_torch_alone_imports_no_wrapt_and_starts_no_gpu():
     """As a ROCm build for Windows, which has no `torch.distributed`. Then a host does it all."""
     program = """

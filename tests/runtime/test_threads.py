@@ -3,12 +3,15 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.contract import subjects
 from tests.contract.checks import TOLERANCE
 from tests.rig.boost import BY_NAME, boosted
 from tests.rig.minimal_hosts import NO_TORCH_SITE
 
 
+@pytest.mark.slow
 def test_importing_activating_and_changing_variables_at_once(minimal_on_any_python):
     program = """
         import importlib, os, threading, rocm_boost

@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from tests import rig
 from tests.contract import subjects
+
+pytestmark = pytest.mark.slow
 
 # Both have a rule for this card, and chunking would come first.
 VARIABLES = {

@@ -192,6 +192,7 @@ CHILD = """
 """
 
 
+@pytest.mark.slow
 def test_a_candidate_that_takes_the_process_down_is_skipped_at_the_next_start(scripted, boost_home):
     died = rig.run(CHILD, env={"ROCM_BOOST_HOME": boost_home}, check=False)
     assert died.returncode == -9, died.stderr

@@ -13,6 +13,8 @@ from tests.rig.attention import faulty_kernel, kernel_that_does_not_launch, no_f
 from tests.rig.boost import boosted
 from tests.rig.scripted_trial import ScriptedTrial
 
+pytestmark = pytest.mark.slow
+
 TOWER = {"tokens": 1200, "heads": 4, "head_dim": 72}
 
 

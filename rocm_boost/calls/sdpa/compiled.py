@@ -66,8 +66,8 @@ def route_traced(
         None if regular and not dropout_p else restriction or "dropout, or an unusual shape",
     )
     oversized = can_be_one_op and _may_not_fit(site, query, key, value, bool(enable_gqa), about)
-    taker = _taker(site, oversized, *about)
-    if taker is None or not (can_be_one_op or taker is Taker.REPAIR):
+    is_wanted, is_repair = _who_may_take(site, oversized, *about)
+    if not (is_repair or (is_wanted and can_be_one_op)):
         return None
     call = SdpaCall(
         query,
@@ -141,16 +141,19 @@ def _is_backend_chosen() -> bool:
 
 
 @context.traced_as_constant
-def _taker(
+def _who_may_take(
     site: str, oversized: bool, where: torch.device, dtype: torch.dtype, *about: Any
-) -> Taker | None:
+) -> tuple[bool, bool]:
+    """Whether any patch may, and whether a repair must. Dynamo cannot compare a `Taker`."""
+
     def describe() -> SdpaSpec:
         spec = _describe(where, dtype, *about)
         may_help = process.dispatchers[site].can_rescue(spec.device)
         fails = may_help and launch_failures(spec.device, where, dtype)
         return dataclasses.replace(spec, cannot_launch=bool(fails), oversized=oversized)
 
-    return process.dispatchers[site].when_tracing(describe)
+    taker = process.dispatchers[site].when_tracing(describe)
+    return taker is not None, taker is Taker.REPAIR
 
 
 def _describe(

@@ -10,10 +10,30 @@ from torch import Tensor
 
 from rocm_boost.calls import context
 from rocm_boost.calls.sdpa import stock
-from rocm_boost.calls.sdpa.call import BACKEND_CHOSEN, UNKNOWN_KEYWORD, UNSIZED, SdpaCall
+from rocm_boost.calls.sdpa.call import (
+    BACKEND_CHOSEN,
+    UNKNOWN_KEYWORD,
+    UNSIZED,
+    SdpaCall,
+    math_bytes,
+)
+from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.hardware import devices
+
+
+def _decode_outline(query: Tensor, key: Tensor, autocast: object) -> tuple[Any, ...] | None:
+    """One outline for the steps of a generation until its length doubles. Each has a new length."""
+    shape = query.shape
+    # Under `torch.jit.trace` a size is a tensor, and comparing it would warn.
+    if len(shape) != 4 or type(shape[2]) is not int or shape[2] != 1 or key.ndim != 4:
+        return None
+    if 2 * math_bytes(query, key) > SURE_TO_FIT:
+        return None
+    batch, heads, length, head_dim = key.shape
+    keys = (batch, heads, length.bit_length(), head_dim)
+    return "decode", shape, keys, query.dtype, query.get_device(), autocast
 
 
 def eager_route(  # noqa: C901 - Each further function call would cost every declined call.
@@ -50,6 +70,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
     ) -> Tensor | None:
         signature: tuple[Any, ...] | None = None
         outline: tuple[Any, ...] | None = None
+        wider_outline = None
         try:
             autocast = is_any_autocast_on() and context.autocast_dtype(query)
             try:
@@ -58,6 +79,11 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                         (outline_of(query, key), autocast) if autocast else outline_of(query, key)
                     )
                 is_declined = outline in declined
+                if outline and not is_declined and (steps := _decode_outline(query, key, autocast)):
+                    if is_declined := steps in declined:
+                        dispatcher.decline(outline)  # For the layers that follow.
+                    else:
+                        wider_outline = steps
                 restriction = None if is_declined else restriction_of(query, key, value, attn_mask)
             except RuntimeError:  # A nested tensor has no shape, and only SDPA can take it.
                 is_declined, restriction = False, context.WATCHED
@@ -113,7 +139,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
             if devices.is_out_of_memory(error):
                 raise
             return None  # Arguments that SDPA refuses too, so the stock call will say why.
-        if call is not None and (plan := plan_for(call, signature, outline)):
+        if call is not None and (plan := plan_for(call, signature, wider_outline or outline)):
             before, thread.is_in_decided_call = thread.is_in_decided_call, True
             try:
                 return plan(call)  # type: ignore[no-any-return]

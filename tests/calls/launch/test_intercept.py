@@ -120,6 +120,7 @@ def test_core_a_launcher_traced_by_torch_compile_still_runs(backend, device):
 
 
 @pytest.mark.parametrize("workload", [ENCODER, TEXT, UNIFIED])
+@pytest.mark.slow
 def test_a_trial_rehearses_in_scratch_memory_and_launches_for_real_once(workload, monkeypatch):
     monkeypatch.setattr("rocm_boost.tuning.sizes.MIN_FLOPS", 0)
     monkeypatch.setattr("rocm_boost.tuning.race.MAX_ROUNDS", 1)

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("faulty")
         (hosts.direct, True, True),
     ],
 )
+@pytest.mark.slow
 def test_a_new_length_or_batch_does_not_recompile(call, causal, grad):
     function = compiled(call, dynamic=True)
     with boosted(arch="gfx1151") as boost:
@@ -43,6 +44,7 @@ def test_a_new_length_or_batch_does_not_recompile(call, causal, grad):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_inductor_does_not_fuse_the_written_out_form_again(faulty):
     def inductors_passes(graph, inputs):
         """All of Inductor's rewriting up to code generation, which takes a C++ compiler."""

@@ -80,6 +80,7 @@ def test_any_other_name_set_through_a_hosts_module_reaches_torch():
 
 @pytest.mark.parametrize("call", CALLERS)
 @pytest.mark.parametrize("head_dim", [32, 72], ids=["stock", "repaired"])
+@pytest.mark.slow
 def test_a_closure_for_each_request_is_freed_with_its_tensors(call, head_dim):
     def request():
         gain = torch.tensor(2.0)

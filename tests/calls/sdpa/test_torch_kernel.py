@@ -100,6 +100,7 @@ def test_a_repair_goes_by_autocasts_dtype(faulty):
 
 
 @MODES
+@pytest.mark.slow
 def test_the_fallback(mode):
     short, long = tensors(16), tensors(16, queries=1500)
     with mode(), rocm_torch("gfx1201"), kernel_that_does_not_launch(), boosted():
@@ -255,6 +256,28 @@ def test_a_hosts_call_is_not_decided_again(enable, around, call, mode):
         assert_close(call(*inputs), reference(*inputs))
     assert len(sites) == 1
     assert sites != [SITE]
+
+
+@pytest.mark.parametrize("call", [own, hosts.transformers])
+def test_the_steps_of_a_generation_share_their_decisions(call):
+    decide = mock.patch.object(Dispatcher, "_decide", autospec=True, side_effect=Dispatcher._decide)
+    with rocm_torch("gfx1151"), boosted(), decide as spy:
+        for length in range(16, 64):
+            inputs = tensors(32, queries=1, keys=length)
+            assert_close(call(*inputs), reference(*inputs))
+    assert spy.call_count == 2
+
+
+def test_a_decode_step_is_still_repaired_and_rescued(faulty):
+    with rocm_torch("gfx1151"), boosted():
+        for length in (20, 21):
+            own(*tensors(32, queries=1, keys=length))
+            assert own(*tensors(72, queries=1, keys=length)).isfinite().all()
+    with rocm_torch("gfx1030") as machine, no_fused_kernel(machine), boosted():
+        machine.free_bytes = 16 * 2**20
+        for length in (2**14, 2**15 - 1):  # One fits for certain, and the other does not.
+            own(*tensors(2, queries=1, keys=length, batch=1, heads=80))
+        assert calls("attention-fallback") == 1
 
 
 def test_a_decided_call_in_one_thread_does_not_hide_another_threads(faulty):
@@ -459,6 +482,7 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", TRACERS)
+@pytest.mark.slow
 def test_a_graph_is_as_without_us_even_where_an_eager_call_is_repaired(name, mode, device):
     inputs = tensors(72, device=device)
     with mode():
@@ -468,6 +492,7 @@ def test_a_graph_is_as_without_us_even_where_an_eager_call_is_repaired(name, mod
     assert boost.warnings == []
 
 
+@pytest.mark.slow
 def test_dynamo_does_not_compile_our_kernel_between_two_graphs(faulty):
     inputs, graphs = tensors(72), Graphs()
 

@@ -219,6 +219,7 @@ class Attend(torch.nn.Module):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("head_dim", [32, 72])
+@pytest.mark.slow
 def test_an_exported_program_holds_no_op_of_ours_and_keeps_a_repair(head_dim, strict, faulty):
     tokens = {2: torch.export.Dim("tokens")}
     with everything():
@@ -235,6 +236,7 @@ def test_an_exported_program_holds_no_op_of_ours_and_keeps_a_repair(head_dim, st
     assert_same_gradients(output, expected, longer)
 
 
+@pytest.mark.slow
 def test_export_keeps_perturbed_attention_guidance():
     from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
 

@@ -62,6 +62,7 @@ def tune(capfd, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_commands_workers_are_tuned_and_its_streams_and_status_pass(tmp_path):
     process = start("--", *PROGRAMS, "launcher", "--", "--json", home="relative", cwd=tmp_path)
     out, err = process.communicate("typed", timeout=300)
@@ -72,6 +73,7 @@ def test_a_commands_workers_are_tuned_and_its_streams_and_status_pass(tmp_path):
     assert f"{found.ms(STOCK):.3f}" in err.partition("before ms")[2]
 
 
+@pytest.mark.slow
 def test_the_built_in_search_outlives_a_candidate_that_crashes(boost_home):
     process = start(home=boost_home)
     out, err = process.communicate(timeout=300)
@@ -85,6 +87,7 @@ def test_the_built_in_search_outlives_a_candidate_that_crashes(boost_home):
     assert max(map(len, out.splitlines())) < 80
 
 
+@pytest.mark.slow
 def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
     attempt = Timing(Candidate("kv-layout"), results.RUNNING)
     unfinished = Result(FOUND.key._replace(size="another size"), None, (attempt,))

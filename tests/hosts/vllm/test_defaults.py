@@ -8,6 +8,8 @@ from tests import rig
 from tests.rig.boost import boosted, no_limits
 from tests.rig.installation import patch, site, status_on
 
+pytestmark = pytest.mark.slow
+
 ASK_VLLM = """
     import json, torch, rocm_boost
 

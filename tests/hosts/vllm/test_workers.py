@@ -9,6 +9,8 @@ from tests import rig
 from tests.rig.boost import boosted
 from tests.rig.installation import patch, site
 
+pytestmark = pytest.mark.slow
+
 VARIABLES = {"ROCM_BOOST_ARCH": "gfx1151", "ROCM_BOOST_DISABLE": "chunking"}
 
 
