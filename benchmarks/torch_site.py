@@ -119,10 +119,8 @@ def generation() -> float:
     generate(TOKENS)
     found = paired(sample, MODES, 61, operator.truediv)
     stock, default, without = found.values()
-    print(
-        f"generate, SmolLM2-135M's shape: {stock / TOKENS * 1e3:.1f} ms a token in stock;", end=" "
-    )
-    print(f"{default - 1:+.1%}, or {without - 1:+.1%} without torch.sdpa")
+    print(f"generate, SmolLM2-135M's shape: {stock / TOKENS * 1e3:.1f} ms a token in stock")
+    print(f"{default - 1:+.1%} by default, {without - 1:+.1%} without torch.sdpa")
     return default - 1
 
 

@@ -36,14 +36,14 @@ class Time(NamedTuple):
 
 
 def interleave(
-    call: Callable[[], object], ways: Mapping[str, Switch], device: Device
+    call: Callable[[], object], variants: Mapping[str, Switch], device: Device
 ) -> dict[str, Time]:
-    """Each lap takes the ways forwards and then backwards. Put the costliest switch last."""
-    samples: dict[str, list[float]] = {name: [] for name in ways}
+    """Each lap takes the variants forwards and then backwards. Put the costliest switch last."""
+    samples: dict[str, list[float]] = {name: [] for name in variants}
     start = timer.clock()
     for laps in range(1, MAX_LAPS + 1):
-        for name, turns in itertools.groupby([*ways, *reversed(list(ways))]):
-            with ways[name]():
+        for name, turns in itertools.groupby([*variants, *reversed(list(variants))]):
+            with variants[name]():
                 for _ in turns:
                     samples[name].append(_warm_sample(call, device, samples[name]))
         if laps >= MIN_LAPS and timer.clock() - start > SECONDS:

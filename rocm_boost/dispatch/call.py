@@ -62,3 +62,7 @@ class Call(TrialCall):
         each time, and hands the call back with `run_as(call, answer)`.
         """
         return None
+
+    def like_stock(self, plan: Runner) -> Runner:
+        """`plan`, with its output laid out as the stock call's. It runs once for each signature."""
+        return plan

@@ -26,7 +26,7 @@ T = TypeVar("T")
 _COMPILED = "compiled code gets no trial, and nothing is stored for it"
 
 
-class Taker(enum.Enum):
+class PatchKind(enum.Enum):
     REPAIR = enum.auto()
     SPEED_UP = enum.auto()
 
@@ -77,17 +77,17 @@ class Decision:
             runner = CandidateRunner(patch, candidate, self._spec, runner, self._after_failure)
         return runner.run if runner else None
 
-    def taker_of_any_size(self) -> Taker | None:
+    def kind_that_may_take(self) -> PatchKind | None:
         """For a traced call, whose sizes are placeholders."""
         if self._repair:
-            return Taker.REPAIR
+            return PatchKind.REPAIR
         speed_ups = self._speed_ups
         if (
             self._first(speed_ups, PatchAtSite.forced)
             or self._first(speed_ups, PatchAtSite.shipped)
             or (speed_ups and self._stored.has_a_win(self._spec, speed_ups))
         ):
-            return Taker.SPEED_UP
+            return PatchKind.SPEED_UP
         self._explain(speed_ups, None, _COMPILED)
         return None
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from rocm_boost import log
 from rocm_boost.dispatch.call import Call, Spec
-from rocm_boost.dispatch.decision import Decision, Taker
+from rocm_boost.dispatch.decision import Decision, PatchKind
 from rocm_boost.dispatch.patch import Patch
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.site import Host, Site
@@ -21,7 +21,7 @@ from rocm_boost.verdicts import Why
 
 T = TypeVar("T")
 
-_UNDECIDED: Any = object()
+UNDECIDED: Any = object()
 _MAX_PLANS = 4096  # A server sees endless lengths.
 
 
@@ -43,7 +43,8 @@ class Dispatcher:
         self.patches = sorted(patches, key=lambda each: not each.patch.repair)
         self.declined: set[Hashable] = set()
         """Signatures and outlines that get the stock call. A hot site looks here first."""
-        self._plans: dict[Hashable, Runner | None] = {}
+        self.plans: dict[Hashable, Runner | None] = {}
+        """What `plan_for` has answered, by signature."""
         self._stored = StoredResults(site, host, self.patches)
         self.is_batch_invariant = is_batch_invariant
 
@@ -64,18 +65,18 @@ class Dispatcher:
         self, call: Call, signature: Hashable, outline: Hashable | None = None
     ) -> Runner | None:
         """The function that makes calls of this signature, or None for stock. Never raises."""
-        plan: Runner | None = self._plans.get(signature, _UNDECIDED)
-        if plan is _UNDECIDED:
+        plan: Runner | None = self.plans.get(signature, UNDECIDED)
+        if plan is UNDECIDED:
             plan = self.safely(functools.partial(self._decide, call, signature, outline))
             self._make_room()
-            self._plans[signature] = plan
+            self.plans[signature] = plan
             if plan is None:
                 self.declined.add(signature)
         return plan
 
-    def when_tracing(self, describe: Callable[[], Spec]) -> Taker | None:
+    def when_tracing(self, describe: Callable[[], Spec]) -> PatchKind | None:
         """What may take compiled calls of this shape, whatever their size. Never raises."""
-        return self.safely(lambda: self._decision(describe()).taker_of_any_size())
+        return self.safely(lambda: self._decision(describe()).kind_that_may_take())
 
     def decline(self, outline: Hashable) -> None:
         """Give the stock call to an outline that lies within one that has been declined."""
@@ -89,7 +90,7 @@ class Dispatcher:
             each.decline(Why.UNSUPPORTED, reason)
 
     def forget_plans(self) -> None:
-        self._plans.clear()
+        self.plans.clear()
         self.declined.clear()
 
     def safely(self, step: Callable[[], T]) -> T | None:
@@ -101,7 +102,7 @@ class Dispatcher:
             return None
 
     def _make_room(self) -> None:
-        if max(len(self._plans), len(self.declined)) >= _MAX_PLANS:
+        if max(len(self.plans), len(self.declined)) >= _MAX_PLANS:
             self.forget_plans()
 
     def _decide(self, call: Call, signature: Hashable, outline: Hashable | None) -> Runner | None:
@@ -112,10 +113,12 @@ class Dispatcher:
             plan = decision.plan()
         except Exception as error:  # A fault in measuring must not cost a repair.
             self._stop([each for each in self.patches if not each.patch.repair], log.summary(error))
-            return decision.plan_for(None)
-        if plan is None and outline is not None and decision.is_settled_by_sizes():
+            plan, outline = decision.plan_for(None), None
+        if plan is not None:
+            return call.like_stock(plan)
+        if outline is not None and decision.is_settled_by_sizes():
             self.declined.add(outline)
-        return plan
+        return None
 
     def _run_as(self, signature: Hashable, call: Call, answer: Hashable) -> Any:
         return (self.plan_for(call, (signature, answer)) or run_stock)(call)

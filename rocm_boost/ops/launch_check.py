@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor
@@ -41,11 +42,21 @@ def failing_backends(
     current = torch.cuda.current_device() if where.type == "cuda" else devices.CPU
     # The program's own 16-bit kernels, which it would load anyway. Not all of them take fp32.
     dtype = dtype if dtype == torch.bfloat16 else torch.float16
+    outcome: Future[dict[str, str]] = Future()
+
+    def check() -> None:
+        try:
+            outcome.set_result(_check(sdpa, where, dtype, current))
+        except BaseException as error:
+            outcome.set_exception(error)
+
     try:
-        # A new thread is outside the program's modes, tracers and autocast, and has its own
-        # record of the GPU's last error.
-        with ThreadPoolExecutor(1, "rocm-boost") as pool:
-            return pool.submit(_check, sdpa, where, dtype, current).result()
+        # A new thread is outside the program's modes, tracers and autocast, and has its own record
+        # of the GPU's last error. An executor would refuse the work once the main thread has ended.
+        thread = threading.Thread(target=check, name="rocm-boost")
+        thread.start()
+        thread.join()
+        return outcome.result()
     except RuntimeError as error:
         log.debug_once("launch check", "could not check fused attention: %s", log.summary(error))
         return {}

@@ -12,18 +12,26 @@ _OWN = frozenset({MARK, "__dict__"})  # Dynamo looks in `__dict__` first, and wo
 
 
 def module_view(
-    real: ModuleType, name: str, wrap: Callable[[Any], Any], unwrap: Callable[[Any], Any]
+    real: ModuleType,
+    name: str,
+    usual: object,
+    wrap: Callable[[Any], Any],
+    unwrap: Callable[[Any], Any],
 ) -> ModuleType:
     """`real`, with its attribute `name` read through `wrap` and written through `unwrap`.
+
+    `usual` is what the attribute nearly always holds. It is wrapped once, for speed.
 
     A star import hands the view to the program, so it keeps nothing of its own: every read and
     write goes to `real`. It is a module, as `torch.compile` and `torch.jit.script` require.
     """
+    wrapped_usual = wrap(usual)
 
     class ModuleView(ModuleType):
         def __getattribute__(self, attribute: str) -> Any:
             if attribute == name:
-                return wrap(getattr(real, name))
+                found = getattr(real, name)
+                return wrapped_usual if found is usual else wrap(found)
             return (
                 super().__getattribute__(attribute)
                 if attribute in _OWN

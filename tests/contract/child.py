@@ -33,14 +33,22 @@ def import_something_else():
     importlib.import_module("diffusers.dependency_versions_table")
 
 
+def calls_at_own_site(patch, example):
+    """`torch.sdpa` would hide a host's site that has stopped working."""
+    at_torch = process.tally(patch.name, "torch.sdpa").calls
+    return (
+        at_torch if example.workload.startswith("torch:") else process.calls(patch.name) - at_torch
+    )
+
+
 def observe(patch, examples):
     """Run the examples, and say for each whether the patch ran and what came out."""
     seen = {}
     for example in examples:
-        job, before = subjects.build(example), process.calls(patch.name)
+        job, before = subjects.build(example), calls_at_own_site(patch, example)
         output = job.run()
         seen[example.title] = {
-            "calls": process.calls(patch.name) - before,
+            "calls": calls_at_own_site(patch, example) - before,
             "digest": subjects.digest(output),
             "error": subjects.error_of(output, job.reference()),
         }

@@ -53,7 +53,7 @@ def sites(patch):
     return {site["name"]: site["state"] for site in entry(patch)["sites"]}
 
 
-class Witness:
+class TakenCall:
     """A call that the patch takes, with the stock result."""
 
     known = {}  # noqa: RUF012
@@ -131,20 +131,20 @@ STEPS = {
 @every_patch
 @pytest.mark.parametrize("step", STEPS)
 def test_a_failing_step(patch, step, monkeypatch):
-    witness, objects = Witness.of(patch), subjects.host_objects()
+    taken, objects = TakenCall.of(patch), subjects.host_objects()
     with monkeypatch.context() as fault:
         STEPS[step](fault, patch)
         with alone(patch) as boost:
-            assert witness.gives_stock()
+            assert taken.gives_stock()
             fault.undo()
             if patch.repair and step.endswith("backend"):
                 # The stock call may be wrong, so one failed call does not end a repair.
-                assert not witness.gives_stock()
+                assert not taken.gives_stock()
                 assert boost.calls(patch.name) == 1
             else:
-                assert witness.gives_stock(), "it must stay off"
+                assert taken.gives_stock(), "it must stay off"
                 assert boost.calls(patch.name) == 0
-            assert sites(patch)[witness.site] == "failed"
+            assert sites(patch)[taken.site] == "failed"
             if step in ("install", "swap"):
                 assert subjects.replaced(objects) == {}
     (warning,) = boost.warnings
@@ -156,7 +156,7 @@ def test_a_failing_step(patch, step, monkeypatch):
 @every_patch
 def test_a_failing_store(patch, monkeypatch):
     """Only a decision that is not forced reads the store, and a repair never needs it."""
-    witness = Witness.of(patch)
+    taken = TakenCall.of(patch)
     card = min(patch.implementations[0].gate) if patch.repair else subjects.ARCH
     fault = kernel_that_does_not_launch() if patch.rescue else contextlib.nullcontext()
     monkeypatch.setattr(store.Store, "load", fail)
@@ -164,11 +164,11 @@ def test_a_failing_store(patch, monkeypatch):
     monkeypatch.setattr(sizes, "MIN_MATRIX_ROWS", 0)
     with rocm_torch(card), fault, alone(patch, arch=None, enable=None) as boost:
         if patch.repair:
-            assert subjects.error_of(witness.job.run(), witness.job.reference()) < TOLERANCE
+            assert subjects.error_of(taken.job.run(), taken.job.reference()) < TOLERANCE
             assert (boost.calls(patch.name), len(boost.warnings)) == (1, patch.rescue)
             assert "injected" not in str(boost.warnings)
         else:
-            assert witness.gives_stock()
+            assert taken.gives_stock()
             (warning,) = boost.warnings
             assert "injected" in warning
 
@@ -178,15 +178,15 @@ def test_one_patch_failing_leaves_the_others_on(broken, monkeypatch):
     places = set(registry.sites_of(broken))
     neighbours = [p for p in subjects.OF_CALLS if places & set(registry.sites_of(p))]
     others = [p for p in neighbours or subjects.OF_CALLS if p is not broken and not p.own_kernel]
-    witnesses = {other.name: Witness.of(other) for other in others[:2]}
+    witnesses = {other.name: TakenCall.of(other) for other in others[:2]}
     break_implementations("guard", fail)(monkeypatch, broken)
     if broken.variable:
         monkeypatch.setitem(vars(broken.variable), "predict", fail)
-    for name, witness in witnesses.items():
+    for name, taken in witnesses.items():
         variables = ",".join(patch.name for patch in subjects.WITH_A_VARIABLE)
         enable = f"{broken.name},{name},{variables}"
         with boosted(arch=subjects.ARCH, set=subjects.NO_LIMITS, enable=enable) as boost:
-            witness.job.run()
+            taken.job.run()
             assert boost.calls(name) > 0
             assert len(boost.warnings) <= 1
             for patch in subjects.WITH_A_VARIABLE:
@@ -265,7 +265,7 @@ def rename_module(fault, module, found):
 @every_patch
 @pytest.mark.parametrize("change", [rename, resign, rename_module])
 def test_a_site_that_has_moved(patch, change, monkeypatch):
-    witness = Witness.of(patch)
+    taken = TakenCall.of(patch)
     for site in subjects.hosts_sites(patch):
         module, found = sys.modules[subjects.leaf(site)], targets(site)
         objects = subjects.host_objects()
@@ -276,7 +276,7 @@ def test_a_site_that_has_moved(patch, change, monkeypatch):
                 fault.undo()  # The workloads know only the real names.
                 prefix = f"{module.__name__}:"
                 assert [p for p in subjects.replaced(objects) if p.startswith(prefix)] == []
-                assert site.name != witness.site or witness.gives_stock()
+                assert site.name != taken.site or taken.gives_stock()
         assert [RISK in warning for warning in boost.warnings] == [True] * patch.mends_output
 
 

@@ -30,6 +30,8 @@ class Boost(logging.Handler):
 
     @staticmethod
     def calls(patch):
+        """At the hosts' sites. `torch.sdpa` would hide one that has stopped working."""
+        assert not process.tally(patch, "torch.sdpa").calls, "a call got past the hosts' sites"
         return process.calls(patch)
 
 

@@ -154,6 +154,18 @@ class SdpaCall(Call):
         is_due = self.oversized is None and can_rescue(device)
         return rescue.preflight(self, device, run_as) if is_due else None
 
+    def like_stock(self, plan: Runner) -> Runner:
+        """A program may `view` the output. Patches lay it out like the query, as flash does."""
+        # Our op lays a compiled call's output out itself.
+        if self.compiled or self.is_replaced or not self.is_sized:
+            return plan
+        backend = self.backend()
+        if backend == "math":
+            return lambda call: plan(call).contiguous()
+        if backend == "efficient" and not self.query.transpose(1, 2).is_contiguous():
+            return lambda call: plan(call).transpose(1, 2).contiguous().transpose(1, 2)
+        return plan
+
     def describe(self) -> SdpaSpec:
         query, key = self.query, self.key
         device, head_dim = devices.get(query.get_device()), context.last_size(query)

@@ -24,7 +24,7 @@ from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT, launch_failures
 from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, as_decided
 from rocm_boost.calls.words import dtype_name
-from rocm_boost.dispatch.decision import Taker
+from rocm_boost.dispatch.decision import PatchKind
 from rocm_boost.hardware import devices
 from rocm_boost.ops.launch_check import PROBE_TOKENS, backend_for
 from rocm_boost.ops.layout import laid_out_like
@@ -144,7 +144,7 @@ def _is_backend_chosen() -> bool:
 def _who_may_take(
     site: str, oversized: bool, where: torch.device, dtype: torch.dtype, *about: Any
 ) -> tuple[bool, bool]:
-    """Whether any patch may, and whether a repair must. Dynamo cannot compare a `Taker`."""
+    """Whether any patch may, and whether a repair must. Dynamo cannot compare a `PatchKind`."""
 
     def describe() -> SdpaSpec:
         spec = _describe(where, dtype, *about)
@@ -152,8 +152,8 @@ def _who_may_take(
         fails = may_help and launch_failures(spec.device, where, dtype)
         return dataclasses.replace(spec, cannot_launch=bool(fails), oversized=oversized)
 
-    taker = process.dispatchers[site].when_tracing(describe)
-    return taker is not None, taker is Taker.REPAIR
+    kind = process.dispatchers[site].when_tracing(describe)
+    return kind is not None, kind is PatchKind.REPAIR
 
 
 def _describe(

@@ -19,41 +19,42 @@ from rocm_boost.calls.sdpa.call import (
 )
 from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa
-from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.dispatch.dispatcher import UNDECIDED, Dispatcher
 from rocm_boost.hardware import devices
+from rocm_boost.tuning.sizes import MAX_DECODE_TOKENS
 
 
 def _decode_outline(query: Tensor, key: Tensor, autocast: object) -> tuple[Any, ...] | None:
     """One outline for the steps of a generation until its length doubles. Each has a new length."""
     shape = query.shape
     # Under `torch.jit.trace` a size is a tensor, and comparing it would warn.
-    if len(shape) != 4 or type(shape[2]) is not int or shape[2] != 1 or key.ndim != 4:
-        return None
-    if 2 * math_bytes(query, key) > SURE_TO_FIT:
+    if len(shape) != 4 or key.ndim != 4 or type(shape[2]) is not int:
         return None
     batch, heads, length, head_dim = key.shape
+    if shape[2] > min(MAX_DECODE_TOKENS, length) or 2 * math_bytes(query, key) > SURE_TO_FIT:
+        return None
     keys = (batch, heads, length.bit_length(), head_dim)
     return "decode", shape, keys, query.dtype, query.get_device(), autocast
 
 
 def eager_route(  # noqa: C901 - Each further function call would cost every declined call.
     dispatcher: Dispatcher,
-    sites_restriction: str | None = None,
+    site_restriction: str | None = None,
     *,
     compiled: bool = False,
     in_torch: bool = False,
 ) -> Callable[..., Tensor | None]:
     """The route takes SDPA and its arguments. If it returns None, the caller makes the stock call.
 
-    `sites_restriction` is why no speed-up may take the calls that come this way, if none may.
+    `site_restriction` is why no speed-up may take the calls that come this way, if none may.
     `in_torch` is for `torch.sdpa`, which cannot tell a host's opt-in backend from a program's call.
     """
-    declined, plan_for, thread = dispatcher.declined, dispatcher.plan_for, stock.thread
-    plain, outline_of, restriction_of = context.PLAIN, context.outline, context.restriction
+    declined, plans, thread = dispatcher.declined, dispatcher.plans, stock.thread
+    plain, restriction_of, by_shortcut = context.PLAIN, context.restriction, stock.by_shortcut
     is_any_autocast_on, has_torch_site = context.is_any_autocast_on, stock.kernels_of_ours
     flash, efficient = torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled
     cudnn, math = torch._C._get_cudnn_sdp_enabled, torch._C._get_math_sdp_enabled
-    priorities = torch._C._get_sdp_priority_order
+    priorities = getattr(torch._C, "_get_sdp_priority_order", tuple)  # An older torch has none.
 
     def route(  # noqa: C901
         function: Sdpa,
@@ -70,20 +71,16 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
     ) -> Tensor | None:
         signature: tuple[Any, ...] | None = None
         outline: tuple[Any, ...] | None = None
-        wider_outline = None
+        plan = steps = None
         try:
             autocast = is_any_autocast_on() and context.autocast_dtype(query)
             try:
                 if type(query) in plain and type(key) in plain:
-                    outline = (
-                        (outline_of(query, key), autocast) if autocast else outline_of(query, key)
-                    )
+                    # `context.outline`, written out.
+                    outline = (query.shape, key.shape, query.dtype, query.get_device())
+                    if autocast:
+                        outline = (outline, autocast)
                 is_declined = outline in declined
-                if outline and not is_declined and (steps := _decode_outline(query, key, autocast)):
-                    if is_declined := steps in declined:
-                        dispatcher.decline(outline)  # For the layers that follow.
-                    else:
-                        wider_outline = steps
                 restriction = None if is_declined else restriction_of(query, key, value, attn_mask)
             except RuntimeError:  # A nested tensor has no shape, and only SDPA can take it.
                 is_declined, restriction = False, context.WATCHED
@@ -93,7 +90,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                     restriction = UNKNOWN_KEYWORD
                 elif restriction is None or restriction is context.RECORDED:
                     is_chosen = in_torch and False in backends
-                    restriction = BACKEND_CHOSEN if is_chosen else sites_restriction or restriction
+                    restriction = BACKEND_CHOSEN if is_chosen else site_restriction or restriction
                 if restriction not in UNSIZED:
                     # Plans outlive the call, so this holds no object of the program's.
                     signature = (
@@ -117,8 +114,14 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                     head_dim = context.last_size(query)
                     signature = (restriction, head_dim, query.dtype, query.get_device(), autocast)
             # No signature is left for a torch.fx proxy too, which has no dtype or device yet.
-            call = None
-            if signature is not None and signature not in declined:
+            if signature is not None:
+                plan = plans.get(signature, UNDECIDED)
+            if plan is UNDECIDED and outline:
+                steps = _decode_outline(query, key, autocast)
+                if steps in declined:
+                    dispatcher.decline(outline)  # For the layers that follow.
+                    plan = None
+            if plan is not None:
                 call = SdpaCall(
                     query,
                     key,
@@ -139,14 +142,20 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
             if devices.is_out_of_memory(error):
                 raise
             return None  # Arguments that SDPA refuses too, so the stock call will say why.
-        if call is not None and (plan := plan_for(call, signature, wider_outline or outline)):
+        if plan is UNDECIDED:
+            plan = dispatcher.plan_for(call, signature, steps or outline)
+            if plan is None:
+                return None  # No shortcut yet: only SDPA itself makes torch's warnings Python's.
+        if plan is not None:
+            if not has_torch_site:
+                return plan(call)  # type: ignore[no-any-return]
             before, thread.is_in_decided_call = thread.is_in_decided_call, True
             try:
                 return plan(call)  # type: ignore[no-any-return]
             finally:
                 thread.is_in_decided_call = before
         if has_torch_site and function is SDPA and outline and not (autocast or unknown):
-            return stock.by_shortcut(
+            return by_shortcut(
                 query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
             )
         return None

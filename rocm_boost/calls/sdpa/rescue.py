@@ -107,7 +107,7 @@ class _ByMemory:
     def _run(self, call: SdpaCall, *, oversized: bool) -> Tensor:
         call.oversized = oversized
         output: Tensor = self._run_as(call, oversized)
-        return output.contiguous() if oversized else output  # As the math kernel's output is.
+        return output
 
 
 def _may_be_checkpointed() -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
-from rocm_boost.calls import context
+from rocm_boost.calls.context import is_unwatched
 
 Sdpa = Callable[..., Tensor]
 
@@ -21,7 +22,6 @@ OP: Any = getattr(torch.ops.aten, NAME).default
 _C: Any = torch._C
 # Bound once: these run on every call, declined ones too.
 _redispatch = OP._handle.redispatch_boxed
-_is_profiling = _C._autograd._profiler_enabled
 _GPU_KEYS, _CPU_KEYS = (_C.DispatchKeySet(key) for key in (_C.DispatchKey.CUDA, _C.DispatchKey.CPU))
 _BACKEND_KEYS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _python_kernels: set[str] = torch.library._impls
@@ -77,17 +77,17 @@ def by_shortcut(
     caller has seen that autocast is off, and that the query and key are plain, dense tensors.
     """
     keys = _GPU_KEYS if query.is_cuda else _CPU_KEYS if query.is_cpu else None
-    if keys is None or _is_profiling() or not _python_kernels.isdisjoint(_OVERRIDES):
+    if keys is None or profiler._is_profiler_enabled or not _python_kernels.isdisjoint(_OVERRIDES):
         return None
     # The dispatcher would take any value for these flags, where SDPA insists on a bool.
-    if not (type(causal) is type(grouped) is bool and context.is_unwatched(value, mask)):
+    if not (type(causal) is type(grouped) is bool and is_unwatched(value, mask)):
         return None
     try:
         # Each argument takes a while to convert, and torch fills in the defaults for nothing.
-        if mask is None and not (dropout_p or causal or grouped):
-            if scale is None:
+        if mask is None and not (dropout_p or causal):
+            if scale is None and not grouped:
                 return _redispatch(keys, query, key, value)  # type: ignore[no-any-return]
-            return _redispatch(keys, query, key, value, scale=scale)  # type: ignore[no-any-return]
+            return _redispatch(keys, query, key, value, scale=scale, enable_gqa=grouped)  # type: ignore[no-any-return]
         return _redispatch(  # type: ignore[no-any-return]
             keys, query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped
         )

@@ -6,6 +6,7 @@ It lies below autocast, function modes, `CausalBias` and `torch.jit.trace`, so t
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ _C: Any = torch._C
 
 class Registration:
     def __init__(self, dispatcher: Dispatcher) -> None:
+        if not hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy"):
+            raise Moved("this torch is too old to keep its compiler out of our kernel")
         backends = {_C._dispatch_key_for_device("cuda")}
         if process.settings.arch or process.settings.enabled:
             backends.add("CPU")
@@ -30,7 +33,7 @@ class Registration:
         # there too, but the compiler then keeps SDPA whole in its graphs, and in their caches.
         self._keys = [*(f"Autograd{backend}" for backend in backends), "BackendSelect"]
         self._kernel, self._library = _kernel(dispatcher), None
-        # torch has been reloaded, if our kernel is there already.
+        # `importlib.reload(torch)` installs the site anew, while the first kernel is still there.
         self._is_needed = not stock.kernels_of_ours
         for key in (*backends, *self._keys) if self._is_needed else ():
             if _C._dispatch_has_kernel_for_dispatch_key(stock.OP.name(), key):
@@ -57,6 +60,8 @@ class Registration:
 
 def _kernel(dispatcher: Dispatcher) -> Callable[..., Tensor]:
     declined, thread, below = dispatcher.declined, stock.thread, stock.below_the_site
+    is_finalizing, torchs_own = sys.is_finalizing, stock.OP._op_dk
+    composite = _C.DispatchKey.CompositeImplicitAutograd
 
     @functools.cache
     def route() -> Callable[..., Tensor | None] | None:
@@ -69,10 +74,15 @@ def _kernel(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         return dispatcher.safely(load)
 
     def kernel(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        is_plain = type(query) is Tensor and type(key) is Tensor
-        if not (thread.is_in_decided_call or query.is_nested or key.is_nested) and not (
-            is_plain and context.outline(query, key) in declined
-        ):
+        if is_finalizing():  # A `__del__` may call SDPA after our modules have been emptied.
+            return torchs_own(composite, query, key, *args, **kwargs)  # type: ignore[no-any-return]
+        is_settled = thread.is_in_decided_call or query.is_nested or key.is_nested
+        if not is_settled and type(query) is Tensor and type(key) is Tensor:
+            try:
+                is_settled = context.outline(query, key) in declined
+            except TypeError:  # A compiled `torch.func` transform has symbolic sizes.
+                is_settled = False
+        if not is_settled:
             # Whatever we did to a traced call would be baked into graphs that torch caches.
             if context.is_compiler_tracing(query, key, *args):
                 return stock.OP.decompose(query, key, *args, **kwargs)  # type: ignore[no-any-return]

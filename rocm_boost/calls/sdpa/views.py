@@ -75,12 +75,13 @@ def route_module(
 
 def _view(wrap: Callable[[Sdpa], Sdpa], path: Sequence[str], real: ModuleType) -> ModuleType:
     if not path:
-        return module_view(real, NAME, wrap, _as_installed)
+        return module_view(real, NAME, SDPA, wrap, _as_installed)
     child = getattr(real, path[0])
     view = _view(wrap, path[1:], child)
     return module_view(
         real,
         path[0],
+        child,
         lambda found: view if found is child else found,
         lambda given: child if given is view else given,
     )

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rocm_boost
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.state import process
+from tests import rig
 from tests.rig import sdpa_callers as hosts
 from tests.rig.attention import (
     Graphs,
@@ -118,7 +119,7 @@ def test_a_speed_up(patch, mode, device):
     inputs = tensors(32, batch=1, device=device)
     with mode(), boosted(enable=patch, set=SMALL) as boost:
         output = own(*inputs)
-    assert (calls(patch), boost.calls(patch), boost.warnings) == (1, 1, [])
+    assert (calls(patch), process.calls(patch), boost.warnings) == (1, 1, [])
     assert_close(output.cpu(), reference(*on_the_cpu(inputs)))
     assert output.stride() == own(*inputs).stride()
 
@@ -259,11 +260,12 @@ def test_a_hosts_call_is_not_decided_again(enable, around, call, mode):
 
 
 @pytest.mark.parametrize("call", [own, hosts.transformers])
-def test_the_steps_of_a_generation_share_their_decisions(call):
+@pytest.mark.parametrize("queries", [1, 4])
+def test_the_steps_of_a_generation_share_their_decisions(queries, call):
     decide = mock.patch.object(Dispatcher, "_decide", autospec=True, side_effect=Dispatcher._decide)
     with rocm_torch("gfx1151"), boosted(), decide as spy:
         for length in range(16, 64):
-            inputs = tensors(32, queries=1, keys=length)
+            inputs = tensors(32, queries=queries, keys=length)
             assert_close(call(*inputs), reference(*inputs))
     assert spy.call_count == 2
 
@@ -419,6 +421,85 @@ def test_a_declined_call_gives_the_stock_bits(name, mode, device):
     assert boost.warnings == []
 
 
+@pytest.mark.parametrize("patch", ["vision-attention", "attention-kernel"])
+@pytest.mark.parametrize("layout", [lambda t: t, torch.Tensor.contiguous, lambda t: t[0].mT.mT])
+@pytest.mark.parametrize("order", [EVERY_BACKEND[1:], EVERY_BACKEND[2:], EVERY_BACKEND[::-1]])
+def test_a_taken_call_has_the_strides_of_the_stock_backend(order, layout, patch, device):
+    inputs = [layout(tensor) for tensor in tensors(72, batch=1, device=device)]
+    every_backend = list(dict.fromkeys([*order, *EVERY_BACKEND]))
+    with sdpa_kernel(every_backend, set_priority=True):
+        expected = own(*inputs)
+        with boosted(enable=f"vision-attention,{patch}", set=no_limits("attention-kernel")):
+            found = [own(*inputs) for _ in range(2)]
+    assert calls("vision-attention") == 2
+    for output in found:
+        assert output.squeeze(0).stride() == expected.squeeze(0).stride()
+
+
+def test_a_taken_call_is_laid_out_as_by_the_efficient_backend():
+    inputs = [tensor.contiguous() for tensor in tensors(72)]
+    with (
+        mock.patch.object(torch, "_fused_sdp_choice", return_value=SDPBackend.EFFICIENT_ATTENTION),
+        boosted(arch="gfx1151"),
+    ):
+        output = own(*inputs)
+    assert output.transpose(1, 2).is_contiguous()
+    assert_close(output, reference(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_hosts_first_call_warns_through_python(capfd):
+    query, key, value = tensors(32)
+    with (
+        boosted(arch="gfx1100"),
+        sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        pytest.raises(RuntimeError),
+    ):
+        hosts.direct(query, key, value[..., :16])
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_a_destructor_may_call_it_as_the_interpreter_exits():
+    program = """
+        import os, torch
+
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(
+            "aten::scaled_dot_product_attention", "BackendSelect"
+        )
+
+        class Late:
+            def __del__(self, sdpa=torch._C._nn.scaled_dot_product_attention, write=os.write):
+                write(1, b"%d" % sdpa(self.ones, self.ones, self.ones).sum().item())
+
+        late = Late()
+        late.ones = torch.ones(1, 1, 2, 4)
+        os.late = late  # The modules that were imported first are emptied last.
+    """
+    assert rig.run(program, env={"ROCM_BOOST_ARCH": "gfx1151"}).stdout == "8"
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_is_rescued():
+    program = """
+        import threading, torch, rocm_boost
+        from tests.rig.attention import kernel_that_does_not_launch
+
+        def work():
+            threading.main_thread().join()
+            ones = torch.ones(1, 1, 2, 4)
+            with kernel_that_does_not_launch():
+                print(torch.nn.functional.scaled_dot_product_attention(ones, ones, ones).sum())
+
+        from tests.rig.rocm_torch import rocm_torch
+        machine = rocm_torch("gfx1201")
+        machine.__enter__()
+        rocm_boost.activate()
+        threading.Thread(target=work).start()
+    """
+    assert rig.run(program, cwd=rig.ROOT).stdout == "tensor(8.)\n"
+
+
 def test_no_speed_up_touches_training(device):
     inputs = tensors(32, device=device)
     with sdpa_kernel(EVERY_BACKEND[::-1], set_priority=True):  # Its backward is deterministic.
@@ -470,12 +551,21 @@ def traced(*inputs):
     return [node.kind() for node in graph.nodes()]
 
 
+def transformed(query, *_):
+    """Its tensors look plain, and have symbolic sizes."""
+    torch._dynamo.reset()
+    gradient = torch.func.grad(lambda x: own(x, x, x).sum())
+    with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH):
+        return torch.compile(gradient, backend="aot_eager", dynamic=True)(query.clone())
+
+
 TRACERS = {
     "compile": aten_graph,
     "export": exported,
     "strict export": functools.partial(exported, strict=True),
     "make_fx": lambda *inputs: torch.fx.experimental.proxy_tensor.make_fx(own)(*inputs).code,
     "jit.trace": traced,
+    "compiled torch.func": transformed,
 }
 
 
