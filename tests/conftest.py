@@ -1,5 +1,6 @@
 """Gives the pytest process the same machine that `rig.run` gives a child."""
 
+import gc
 import sys
 
 import hypothesis
@@ -25,6 +26,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all the hosts' objects.
 
 
 def pytest_runtest_setup(item):

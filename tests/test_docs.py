@@ -39,7 +39,7 @@ def row(patch):
 
 def host_row(host):
     oldest, newest = registry.LIBRARIES[host]
-    return f"| {HOST_NAMES[host]} | {oldest} to {newest} |"
+    return f"| {HOST_NAMES[host]} | {' to '.join(dict.fromkeys((oldest, newest)))} |"
 
 
 def reference(patch):
@@ -65,7 +65,14 @@ def test_each_patch_has_a_section(patch):
     wanted = f"## {patch.name}\n\nWhat it does.\n\nSource: ...\n\n{reference(patch)}"
     assert section.endswith(reference(patch)), f"the section should be:\n{wanted}"
     assert "\nSource: " in section
-    assert [site.name for site in registry.sites_of(patch) if f"`{site.name}`" not in text] == []
+    unnamed = [site.name for site in registry.sites_of(patch) if f"`{site.name}`" not in text]
+    assert not unnamed, f"patches.md should name the sites {', '.join(unnamed)}"
+
+
+def test_each_kind_of_call_has_a_row():
+    kinds = {each.kind.__name__ for patch in PATCHES for each in patch.implementations}
+    unnamed = [kind for kind in kinds if f"`{kind}`" not in read(DOCS / "architecture.md")]
+    assert not unnamed, f"architecture.md should list {', '.join(unnamed)} under Kinds of call"
 
 
 @pytest.mark.parametrize("host", registry.LIBRARIES)
@@ -88,7 +95,8 @@ def test_the_readme_says_of_each_card_what_status_says(installation, card):
     installation.bundle_aotriton("0.13.0")
     installation.driver_lists(card)
     report = status_on(card, started=False)
-    assert card_table()[card] == {entry["name"]: entry["state"] for entry in report["patches"]}
+    states = {entry["name"]: entry["state"] for entry in report["patches"]}
+    assert card_table()[card] == states, "each patch has a row in the README; `off` is a blank cell"
 
 
 def test_the_example_store_is_valid():

@@ -32,7 +32,9 @@ def name_of(record):
 
 def leaf(site):
     """The site's module in the installed release."""
-    return next(name for name in site.modules if installed.module_file(name))
+    found = list(filter(installed.module_file, site.modules))
+    assert found, f"{site.name} names no installed module: {', '.join(site.modules)}"
+    return found[0]
 
 
 def import_leaves(sites=SITES):

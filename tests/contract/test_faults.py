@@ -15,7 +15,7 @@ from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
 from rocm_boost.patching import swaps
 from rocm_boost.report import states
-from rocm_boost.tuning import sizes, store
+from rocm_boost.tuning import store
 from tests.contract import subjects
 from tests.contract.checks import TOLERANCE
 from tests.rig.attention import kernel_that_does_not_launch
@@ -160,8 +160,8 @@ def test_a_failing_store(patch, monkeypatch):
     card = min(patch.implementations[0].gate) if patch.repair else subjects.ARCH
     fault = kernel_that_does_not_launch() if patch.rescue else contextlib.nullcontext()
     monkeypatch.setattr(store.Store, "load", fail)
-    monkeypatch.setattr(sizes, "MIN_FLOPS", 0)
-    monkeypatch.setattr(sizes, "MIN_MATRIX_ROWS", 0)
+    for implementation in patch.implementations:  # The example may be too small for a trial.
+        monkeypatch.setattr(implementation.kind, "size", "any size")
     with rocm_torch(card), fault, alone(patch, arch=None, enable=None) as boost:
         if patch.repair:
             assert subjects.error_of(taken.job.run(), taken.job.reference()) < TOLERANCE
@@ -178,11 +178,11 @@ def test_one_patch_failing_leaves_the_others_on(broken, monkeypatch):
     places = set(registry.sites_of(broken))
     neighbours = [p for p in subjects.OF_CALLS if places & set(registry.sites_of(p))]
     others = [p for p in neighbours or subjects.OF_CALLS if p is not broken and not p.own_kernel]
-    witnesses = {other.name: TakenCall.of(other) for other in others[:2]}
+    taken_calls = {other.name: TakenCall.of(other) for other in others[:2]}
     break_implementations("guard", fail)(monkeypatch, broken)
     if broken.variable:
         monkeypatch.setitem(vars(broken.variable), "predict", fail)
-    for name, taken in witnesses.items():
+    for name, taken in taken_calls.items():
         variables = ",".join(patch.name for patch in subjects.WITH_A_VARIABLE)
         enable = f"{broken.name},{name},{variables}"
         with boosted(arch=subjects.ARCH, set=subjects.NO_LIMITS, enable=enable) as boost:

@@ -65,6 +65,7 @@ def test_the_processor_matches_float64_and_its_peak_does_not_rise(prefix):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_processor_meets_the_default_gate():
     """32 heads of 128 and 8,192 tokens. The kernel hands its queries back, to spare the CPU."""
     layer = qwen.QwenImage21Attention(dim=2, heads=32, dim_head=128).bfloat16()

@@ -46,6 +46,7 @@ LAYOUTS = {
     biased=st.booleans(),
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
 )
+@pytest.mark.slow
 def test_any_shape_and_layout(device, sizes, layouts, biased, dtype):
     torch.manual_seed(0)
     x, weight, bias = layer(device, *sizes, dtype)

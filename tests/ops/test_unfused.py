@@ -44,6 +44,7 @@ def calls(draw, dtypes=DTYPES):
 
 @settings(max_examples=200)
 @given(calls(), ROWS, SCORES)
+@pytest.mark.slow
 def test_output_is_float64s_within_one_rounding(call, rows, scores):
     inputs, mask, options = call
     with torch.no_grad():

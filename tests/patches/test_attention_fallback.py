@@ -148,6 +148,7 @@ def test_training_where_the_kernel_does_not_launch(prepare):
         assert_same_gradients(prepare(hosts.direct)(*inputs), reference(*inputs), inputs)
 
 
+@pytest.mark.slow
 def test_training_keeps_no_score_matrix_that_does_not_fit():
     inputs, saved = tensors(16, queries=LONG, grad=True), []
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
@@ -178,6 +179,7 @@ def test_a_checkpointed_call_that_no_longer_fits_raises_torchs_own_error():
             output.sum().backward()
 
 
+@pytest.mark.slow
 def test_without_checkpointing_a_later_layer_runs_in_pieces_once_memory_is_short():
     inputs = tensors(16, queries=LONG, grad=True)
     with rdna2(1024 * MIB) as machine, boosted() as boost:
@@ -233,6 +235,7 @@ def test_a_call_that_was_expected_to_fit_and_does_not():
     assert (boost.calls(FALLBACK), boost.warnings) == (1, [])
 
 
+@pytest.mark.slow
 def test_one_graph_serves_lengths_that_fit_and_lengths_that_do_not():
     call = compiled(hosts.direct, dynamic=True)
     with rdna2(), boosted() as boost:

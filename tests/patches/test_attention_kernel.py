@@ -90,6 +90,7 @@ def test_under_a_repair_it_takes_what_it_can_and_the_repair_the_rest(make, devic
     assert (boost.calls(KERNEL), boost.calls("vision-attention")) == (1, 2)
 
 
+@pytest.mark.slow
 def test_under_compile_it_is_one_custom_op_for_every_length(make):
     graphs = Graphs()
     call = compiled(hosts.direct, backend=graphs, dynamic=True)

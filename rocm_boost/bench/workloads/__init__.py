@@ -47,7 +47,7 @@ def build(name: str, device: str, dtype: str, **shape: Any) -> Job:
     torch = require("torch")
     builders = importlib.import_module(f"{__name__}.{module}" if is_here else module)
     if function not in (builders.__all__ if is_here else dir(builders)):
-        raise ValueError(f"unknown workload {name!r}")
+        raise ValueError(f"unknown workload {name!r}: {builders.__name__} does not export it")
     from rocm_boost.bench.workloads.inputs import Inputs
 
     job = getattr(builders, function)(Inputs(device, getattr(torch, dtype)), **shape)

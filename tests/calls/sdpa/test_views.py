@@ -45,13 +45,13 @@ def speed_ups(boost):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_torchs_own_sdpa_and_causal_bias():
     inputs, seen = tensors(32, keys=27), torch.ones(20, 27, dtype=torch.bool).tril(7)
-    with everything() as boost:
+    with everything():
         assert torch.nn.functional.scaled_dot_product_attention is SDPA
         for call in (SDPA, hosts.direct, hosts.dispatcher, hosts.transformers):
             output = call(*inputs, attn_mask=causal_lower_right(20, 27))
             assert_close(output, reference(*inputs, seen))
     # `CausalBias` hands a program's own call on with a plain mask, which `kv-layout` takes.
-    assert speed_ups(boost) == process.tally("kv-layout", "torch.sdpa").calls == 1
+    assert sum(map(process.calls, SPEED_UPS)) == process.tally("kv-layout", "torch.sdpa").calls == 1
 
 
 def test_a_hosts_modules_show_everything_else_of_torchs(monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from vllm.v1.attention.ops import vit_attn_wrappers
 
+from rocm_boost.state import process
 from tests.rig.attention import (
     Graphs,
     assert_close,
@@ -86,7 +87,8 @@ def test_a_model_that_calls_sdpa_itself_is_repaired_but_never_in_vllms_cached_gr
         attend = host.F.scaled_dot_product_attention
         compiled(lambda x: attend(x, x, x), backend=graphs)(heads)
     assert_close(output, reference(heads, heads, heads, scale=0.2))
-    assert boost.calls("vision-attention") == 1
+    assert process.tally("vision-attention", "torch.sdpa").calls == 1
+    assert boost.warnings == []
     assert graphs == [[torch.nn.functional.scaled_dot_product_attention]]
 
 
