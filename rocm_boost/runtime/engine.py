@@ -68,22 +68,26 @@ class Engine:
                 self._follow_cards([])
             if not all(each.dispatcher.is_switched_off for each in self._catch_alls):
                 devices.when_started(self._follow_cards)
-        except Exception as error:  # The hosts' sites meet the same fault, and warn of it.
+        except Exception as error:
             log.debug("cannot look at the cards: %r", error)
+            # Any card may need them. Their first call meets the same fault, and warns of it.
+            for installation in self._catch_alls:
+                self._set_needed(installation, True)
 
     def _follow_cards(self, gpus: Sequence[Device]) -> None:
         cards = [devices.get(devices.CPU), *gpus]
         for installation in self._catch_alls:
-            is_needed = process.is_running and any(
-                map(installation.dispatcher.could_apply_on, cards)
-            )
-            with process.lock:
-                if is_needed:
-                    self._needed_by_cards.add(installation)
-                else:
-                    self._needed_by_cards.discard(installation)
-                    installation.undo()
-            self._sweep(installation.site.modules)
+            could_apply = map(installation.dispatcher.could_apply_on, cards)
+            self._set_needed(installation, process.is_running and any(could_apply))
+
+    def _set_needed(self, installation: Installation, is_needed: bool) -> None:
+        with process.lock:
+            if is_needed:
+                self._needed_by_cards.add(installation)
+            else:
+                self._needed_by_cards.discard(installation)
+                installation.undo()
+        self._sweep(installation.site.modules)
 
     def patch_imported(self) -> None:
         if process.is_running:

@@ -15,11 +15,12 @@ from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
 from rocm_boost.patching import swaps
 from rocm_boost.report import states
+from rocm_boost.state import process
 from rocm_boost.tuning import store
 from tests.contract import subjects
 from tests.contract.checks import TOLERANCE
 from tests.rig.attention import kernel_that_does_not_launch
-from tests.rig.boost import boosted
+from tests.rig.boost import BY_NAME, boosted
 from tests.rig.rocm_torch import rocm_torch
 
 pytestmark = pytest.mark.slow
@@ -58,8 +59,10 @@ class TakenCall:
 
     known = {}  # noqa: RUF012
 
-    def __init__(self, patch):
+    def __init__(self, patch, in_torch):
         for example in subjects.one_for_each_workload(patch):
+            if example.workload.startswith("torch:") != in_torch:
+                continue
             self.job = subjects.build(example)
             with alone(patch) as boost:
                 self.job.run()
@@ -71,10 +74,11 @@ class TakenCall:
         raise AssertionError(f"{patch.name} takes none of its examples")
 
     @classmethod
-    def of(cls, patch):
-        if patch.name not in cls.known:
-            cls.known[patch.name] = cls(patch)
-        return cls.known[patch.name]
+    def of(cls, patch, in_torch=False):
+        """Through a host's site, or else through `torch.sdpa`."""
+        if (patch.name, in_torch) not in cls.known:
+            cls.known[patch.name, in_torch] = cls(patch, in_torch)
+        return cls.known[patch.name, in_torch]
 
     def gives_stock(self):
         output = self.job.run()
@@ -128,10 +132,16 @@ STEPS = {
 }
 
 
-@every_patch
+@pytest.mark.parametrize(
+    ("patch", "in_torch"),
+    [
+        *(pytest.param(patch, False, id=patch.name) for patch in subjects.OF_CALLS),
+        pytest.param(BY_NAME["wide-heads"], True, id="torch.sdpa"),
+    ],
+)
 @pytest.mark.parametrize("step", STEPS)
-def test_a_failing_step(patch, step, monkeypatch):
-    taken, objects = TakenCall.of(patch), subjects.host_objects()
+def test_a_failing_step(patch, in_torch, step, monkeypatch):
+    taken, objects = TakenCall.of(patch, in_torch), subjects.host_objects()
     with monkeypatch.context() as fault:
         STEPS[step](fault, patch)
         with alone(patch) as boost:
@@ -140,7 +150,7 @@ def test_a_failing_step(patch, step, monkeypatch):
             if patch.repair and step.endswith("backend"):
                 # The stock call may be wrong, so one failed call does not end a repair.
                 assert not taken.gives_stock()
-                assert boost.calls(patch.name) == 1
+                assert process.calls(patch.name) == process.tally(patch.name, taken.site).calls == 1
             else:
                 assert taken.gives_stock(), "it must stay off"
                 assert boost.calls(patch.name) == 0

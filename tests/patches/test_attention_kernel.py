@@ -66,7 +66,7 @@ def test_a_scale_may_be_any_number_that_sdpa_takes(patch, number, prepare, make)
     with boosted(enable=patch, set=f"{no_limits('chunking')},chunking.rows=8") as boost:
         assert_right(call(hosts.direct)(*inputs, scale=scale), inputs, scale=0.25)
     assert boost.warnings == []
-    assert boost.calls(patch) == 1 or (patch, prepare) == ("chunking", compiled)
+    assert (patch, prepare) == ("chunking", compiled) or boost.calls(patch) == 1
 
 
 def test_what_it_cannot_do_stays_stock(make, device):
