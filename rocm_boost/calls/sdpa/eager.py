@@ -145,6 +145,8 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
         if plan is UNDECIDED:
             plan = dispatcher.plan_for(call, signature, steps or outline)
             if plan is None:
+                if steps in declined:
+                    dispatcher.decline(outline)
                 return None  # No shortcut yet: only SDPA itself makes torch's warnings Python's.
         if plan is not None:
             if not has_torch_site:

@@ -15,6 +15,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.flop_counter import FlopCounterMode
 
 import rocm_boost
+from rocm_boost.calls import context
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.state import process
 from tests import rig
@@ -270,11 +271,23 @@ def test_the_steps_of_a_generation_share_their_decisions(queries, call):
     assert spy.call_count == 2
 
 
-def test_a_decode_step_is_still_repaired_and_rescued(faulty):
+@pytest.mark.parametrize("queries", [1, 100])
+@pytest.mark.parametrize(("call", "name"), [(own, SITE), (hosts.direct, "diffusers.direct")])
+def test_after_one_small_call_its_sizes_alone_decline_the_next(call, name, queries):
+    query, key, value = tensors(32, queries=queries, keys=100)
+    with rocm_torch("gfx1151"), boosted():
+        call(query, key, value)
+        assert context.outline(query, key) in process.dispatchers[name].declined
+
+
+def test_a_decode_step_is_still_repaired(faulty):
     with rocm_torch("gfx1151"), boosted():
         for length in (20, 21):
             own(*tensors(32, queries=1, keys=length))
             assert own(*tensors(72, queries=1, keys=length)).isfinite().all()
+
+
+def test_a_decode_step_is_still_rescued():
     with rocm_torch("gfx1030") as machine, no_fused_kernel(machine), boosted():
         machine.free_bytes = 16 * 2**20
         for length in (2**14, 2**15 - 1):  # One fits for certain, and the other does not.
