@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -185,6 +186,11 @@ def _describe(
 @functools.cache
 def _route_at(site: str) -> Callable[..., Tensor | None]:
     return eager_route(process.dispatchers[site], compiled=True)
+
+
+# `custom_op` asks `inspect` for this file's module. Without this entry in its cache, it would look
+# at every loaded module, which is a quarter of what we add to a host's import.
+getattr(inspect, "modulesbyfile", {})[__file__] = __name__
 
 
 @torch.library.custom_op("rocm_boost::routed_attention", mutates_args=())
