@@ -26,7 +26,7 @@ from typing import Any
 from rocm_boost import runtime
 from rocm_boost.bench import workloads
 from rocm_boost.patches import PATCHES
-from rocm_boost.tuning import results, store
+from rocm_boost.tuning import formats, results, store
 
 QWEN3 = {"heads": 32, "kv_heads": 8, "head_dim": 128}
 QWEN2 = {"heads": 28, "kv_heads": 4, "head_dim": 128}
@@ -91,7 +91,7 @@ def meet(workload: str, shape: dict[str, Any], kept: store.Store) -> dict[str, A
     job, before = workloads.build(workload, "cuda", "bfloat16", **shape), kept.load()
     output = job.run().contiguous().view(torch.uint8).cpu().numpy()
     new = [result for key, result in kept.load().items() if before.get(key) != result]
-    return {"bits": hashlib.sha256(output).hexdigest(), "new": results.dumps(new)}
+    return {"bits": hashlib.sha256(output).hexdigest(), "new": formats.dumps(new)}
 
 
 def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def child(step: str, pattern: str, folder: Path) -> None:
     shapes = [entry for entry in SHAPES if re.search(pattern, title(*entry))]
     if step == "again":
         first = json.loads((folder / "first.json").read_text())
-        found = {name: results.loads(row["new"].encode()) for name, row in first.items()}
+        found = {name: formats.loads(row["new"].encode()) for name, row in first.items()}
         rows = {title(*e): time_again(*e, found[title(*e)][0]) for e in shapes if found[title(*e)]}
     else:
         rows = {title(*entry): meet(*entry, kept) for entry in shapes}
@@ -164,7 +164,7 @@ def main(pattern: str = "") -> None:
             command = [sys.executable, "-m", "benchmarks.trial", step, pattern, folder]
             subprocess.run(command, env=os.environ | ours, check=True)
         first, second, again = (json.loads(Path(folder, f"{s}.json").read_text()) for s in steps)
-    stored = {name: results.loads(first[name]["new"].encode())[0] for name in again}
+    stored = {name: formats.loads(first[name]["new"].encode())[0] for name in again}
     print(*{result.key.stack.gpu for result in stored.values()})
     print("trial s  stock ms  vs stock  vs best  shape -> choice  (* launch-bound)")
     for name, row in again.items():
@@ -179,7 +179,7 @@ def main(pattern: str = "") -> None:
     print(f"{len(again)} of {len(first)} shapes had a trial")
     print(f"seconds a trial: median {statistics.median(seconds):.2f}, most {max(seconds):.2f}")
     same = sum(first[name]["bits"] == row["bits"] for name, row in second.items())
-    trials = sum(len(results.loads(row["new"].encode())) for row in second.values())
+    trials = sum(len(formats.loads(row["new"].encode())) for row in second.values())
     print(f"second process: {trials} trials, the same bits for {same} of {len(second)} shapes")
 
 

@@ -40,6 +40,11 @@ class TrialWait:
     until: float = -math.inf
 
 
+class Thread(threading.local):
+    is_warming_up = False
+    """A host or the compiler has said that this thread's calls are for a graph."""
+
+
 class Process:
     def __init__(self) -> None:
         # What is in force. Only `rocm_boost.runtime` changes these.
@@ -72,6 +77,8 @@ class Process:
         self.first_fits: dict[tuple[Device, int], bool] = {}
         """By card and bytes: whether the first call of that size fitted in memory."""
 
+        self.thread = Thread()
+        self.side_streams: dict[int, object] = {}
         self.trial_lock = threading.Lock()
         self.trial_seconds = 0.0
         self.trial_pauses: list[str] = []

@@ -11,7 +11,7 @@ from rocm_boost.dispatch.patch import Limit
 from rocm_boost.hardware import architectures
 from rocm_boost.hosts import HOSTS
 from rocm_boost.patches import PATCHES
-from rocm_boost.tuning import results
+from rocm_boost.tuning import formats
 from tests import rig
 from tests.rig.installation import status_on
 
@@ -101,7 +101,7 @@ def test_the_readme_says_of_each_card_what_status_says(installation, card):
 
 def test_the_example_store_is_valid():
     (example,) = re.findall(r"```json\n(.*?)```", read(DOCS / "trial.md"), re.DOTALL)
-    assert json.loads(results.dumps(results.loads(example.encode()))) == json.loads(example)
+    assert json.loads(formats.dumps(formats.loads(example.encode()))) == json.loads(example)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -53,11 +53,11 @@ def interleave(
 
 def _warm_sample(call: Callable[[], object], device: Device, earlier: list[float]) -> float:
     call()  # A switch makes the dispatcher decide again.
-    seconds = min(earlier) if earlier else timer.sample(call, device, 1)
+    seconds = min(earlier) if earlier else timer.sample(call, device, 1).seconds
     repeats = min(_MAX_REPEATS, math.ceil(SAMPLE_SECONDS / max(seconds, 1e-9)))
     for _ in range(repeats // 2):  # The GPU idled during the switch, and may have slowed down.
         call()
-    return timer.sample(call, device, repeats)
+    return timer.sample(call, device, repeats).seconds
 
 
 def _summary(samples: list[float]) -> Time:
@@ -81,6 +81,6 @@ def float64_slowdown(device: Device) -> float:
         square = torch.ones(
             _PROBE_SIDE, _PROBE_SIDE, dtype=dtype, device=workbench.torch_name(device)
         )
-        return min(timer.sample(lambda: square @ square, device, 2) for _ in range(2))
+        return min(timer.sample(lambda: square @ square, device, 2).seconds for _ in range(2))
 
     return seconds(torch.float64) / seconds(torch.float16)

@@ -23,9 +23,25 @@ class MatmulSpec(Spec):
 
     @property
     def size(self) -> str | None:
-        if 2 * self.m * self.n * self.k < sizes.MIN_FLOPS or self.m < sizes.MIN_MATRIX_ROWS:
-            return None
-        return sizes.of_rows(self.m)
+        if self.m < sizes.MIN_MATRIX_ROWS:
+            repays = sizes.repays_a_trial(decode_bytes=self.weight_bytes, replayed=self.replayed)
+        else:
+            repays = sizes.repays_a_trial(
+                flops=2 * self.m * self.n * self.k, replayed=self.replayed
+            )
+        return sizes.of_rows(self.m) if repays else None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"m": self.m}
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 * self.n * self.k
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_bytes + 2 * self.m * (self.k + self.n)
 
     @property
     def example(self) -> str:

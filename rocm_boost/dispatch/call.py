@@ -8,24 +8,22 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from rocm_boost.hardware.devices import Device
-from rocm_boost.tuning.trial_call import Runner, TrialCall
+from rocm_boost.tuning.trial_call import Runner, TrialCall, TrialSpec
 
 
 @dataclass(frozen=True)
-class Spec(abc.ABC):
+class Spec(TrialSpec):
     """All that a patch may go by. Calls with equal specs are decided alike.
 
-    The subclass is the name of the kind: sites serve it, and patches implement it.
+    The subclass is the name of the kind: sites serve it, and patches implement it. `TrialSpec`
+    has what else it must define.
     """
 
-    device: Device
     _: KW_ONLY
     unsupported: str | None = None
     """Why no speed-up may take the call, if none may. Its sizes may then be placeholders."""
     observed: bool = False
     """The program's own code sees each call, so it would see a trial's extra ones."""
-    compiled: bool = False
-    """The call comes from code that `torch.compile` made."""
     may_need_rescue: bool = False
     """A call of these sizes might fail to launch or fit, so its sizes alone cannot decline it."""
 
@@ -40,13 +38,13 @@ class Spec(abc.ABC):
         """The rest of the class, from few values. None if the call is too small for a trial."""
 
     @property
-    @abc.abstractmethod
-    def example(self) -> str:
-        """The exact sizes, for a person to read."""
+    def is_decode_step(self) -> bool:
+        """Whether its sizes change at every step, so that deciding each would cost too much."""
+        return False
 
 
 class Call(TrialCall):
-    """One intercepted call. `TrialCall` has the other methods: `stock` and `inputs` are needed."""
+    """One intercepted call. `TrialCall` has the other methods: `stock`, `inputs` and `seeded`."""
 
     __slots__ = ()
 
@@ -62,7 +60,3 @@ class Call(TrialCall):
         each time, and hands the call back with `run_as(call, answer)`.
         """
         return None
-
-    def like_stock(self, plan: Runner) -> Runner:
-        """`plan`, with its output laid out as the stock call's. It runs once for each signature."""
-        return plan

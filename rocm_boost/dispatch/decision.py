@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from rocm_boost import log, settings
-from rocm_boost.dispatch.call import Spec
+from rocm_boost.dispatch.call import Call, Spec
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.runner import CandidateRunner
-from rocm_boost.dispatch.stored import StoredResults
+from rocm_boost.dispatch.stored import Found, StoredResults
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, pending, toolchain, trial
+from rocm_boost.tuning import conditions, pending, toolchain, verdict
+from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result
 from rocm_boost.tuning.trial_call import Runner, run_stock
 from rocm_boost.verdicts import Why
 
 T = TypeVar("T")
-
-_COMPILED = "compiled code gets no trial, and nothing is stored for it"
 
 
 class PatchKind(enum.Enum):
@@ -44,7 +43,7 @@ class Decision:
         self._is_batch_invariant = is_batch_invariant
         self._patches = {each.name: each for each in patches}
         self._shipped: Candidate | None = None
-        self._key: Key | None = None
+        self._found = Found(None, None, None)
 
         admitted = [each for each in patches if self._ask(each, PatchAtSite.admits)]
         repairs = [each for each in admitted if each.patch.repair]
@@ -57,17 +56,40 @@ class Decision:
 
     def plan(self) -> Runner | None:
         """`ROCM_BOOST_ENABLE`, else a stored result, else a trial, else the shipped rule."""
-        if forced := self._first(self._speed_ups, PatchAtSite.forced):
-            return self._settled(forced)
-        self._shipped = self._first(self._speed_ups, PatchAtSite.shipped)
-        if reason := self._why_unmeasurable():
-            return self._settled(self._shipped, reason)
-        key, result = self._stored.look_up(self._spec, self._shipped, repaired=bool(self._repair))
-        self._key = key
-        candidate = self._chosen_by(result) if result else self._shipped
-        if reason := self._why_no_trial(key, result):
-            return self._settled(candidate, reason)
-        return self._awaiting_trial(key, self.plan_for(candidate))
+        candidate, contest = self._choose()
+        plan = self.plan_for(candidate)
+        return pending.PendingTrial(contest, plan, self._decide_again).run if contest else plan
+
+    def settle(self, template: Call) -> bool:
+        """Run any trial now, on seeded inputs. Returns whether a speed-up may take such calls."""
+        candidate, contest = self._choose()
+        if contest and pending.PendingTrial(contest, None, self._decide_again).attempt(
+            template, is_live=False
+        ):
+            self._forget_plans()
+            candidate, contest = self._choose()
+        return bool(candidate or contest)
+
+    def note_capture(self) -> None:
+        """The call came in a capture that nobody announced, so have the next run prepare for it."""
+        key, result, _ = self._found
+        if key and conditions.are_on(self._spec.device) and not (result and result.unannounced):
+            self._stored.expect_captures(key)
+
+    def awaits_capture(self) -> bool:
+        """Whether a program has captured such a call without saying so beforehand."""
+        self._choose()
+        return bool(self._found.result and self._found.result.unannounced)
+
+    def rehearse(self, call: Call) -> None:
+        """On an eager call that may be the warm-up for such a capture: settle it, and compile."""
+        # While a trial captures its own graphs, no other thread can draw random numbers.
+        if threading.current_thread() is threading.main_thread():
+            self.settle(call)
+        candidate, _ = self._choose()
+        if candidate and (plan := self.plan_for(candidate)):
+            with contextlib.suppress(Exception):  # The real call will raise it again.
+                plan(call.on_scratch_output())
 
     def plan_for(self, speed_up: Candidate | None) -> Runner | None:
         """Runs this speed-up, or without one the repair. None if the call needs neither."""
@@ -77,19 +99,26 @@ class Decision:
             runner = CandidateRunner(patch, candidate, self._spec, runner, self._after_failure)
         return runner.run if runner else None
 
-    def kind_that_may_take(self) -> PatchKind | None:
-        """For a traced call, whose sizes are placeholders."""
-        if self._repair:
-            return PatchKind.REPAIR
+    @property
+    def is_repaired(self) -> bool:
+        return self._repair is not None
+
+    @property
+    def has_speed_ups(self) -> bool:
+        return bool(self._speed_ups)
+
+    def may_take_other_sizes(self) -> bool:
+        """For a traced call whose sizes are placeholders: would a setting, rule or result apply?"""
         speed_ups = self._speed_ups
-        if (
+        return bool(
             self._first(speed_ups, PatchAtSite.forced)
             or self._first(speed_ups, PatchAtSite.shipped)
-            or (speed_ups and self._stored.has_a_win(self._spec, speed_ups))
-        ):
-            return PatchKind.SPEED_UP
-        self._explain(speed_ups, None, _COMPILED)
-        return None
+            or self._stored.has_a_win(self._spec, speed_ups)
+        )
+
+    def is_on_trial(self) -> bool:
+        """Whether calls like this one get trials."""
+        return not self._why_unmeasurable() and conditions.are_on(self._spec.device)
 
     def is_settled_by_sizes(self) -> bool:
         """For a declined call: would every call of these sizes be, whatever its mask or strides?"""
@@ -101,16 +130,43 @@ class Decision:
         speed_ups = (each for each in self._patches.values() if not each.patch.repair)
         if any(each.could_take_unmeasured(spec) for each in speed_ups):
             return False
-        if not (spec.size and spec.device.is_gpu):
+        if not (spec.size and spec.device.is_gpu) or (spec.is_decode_step and not spec.replayed):
             return True
         try:
             return not (conditions.are_on(spec.device) or self._stored.exist_for(spec.device))
         except Exception:  # Only a shortcut is lost.
             return False
 
-    def _settled(self, candidate: Candidate | None, unmeasured: str = "") -> Runner | None:
+    def _choose(self) -> tuple[Candidate | None, Contest | None]:
+        """The speed-up to run for now, and the trial that is due, if any."""
+        if forced := self._first(self._speed_ups, PatchAtSite.forced):
+            return self._settled(forced)
+        self._shipped = self._first(self._speed_ups, PatchAtSite.shipped)
+        if reason := self._why_unmeasurable():
+            return self._settled(self._shipped, reason)
+        # Each patch's best candidate, then each one's second best, and so on.
+        rounds = itertools.zip_longest(*(each.candidates(self._spec) for each in self._speed_ups))
+        offered = list(filter(None, (self._shipped, *itertools.chain.from_iterable(rounds))))
+        key, result, guide = self._found = self._stored.look_up(
+            self._spec, self._shipped, offered, self.is_repaired
+        )
+        candidate = self._chosen_by(guide) if guide else self._shipped
+        if result and candidate == result.choice:  # A later release may no longer offer it.
+            offered += filter(None, [candidate])
+        contest = self._contest(key, result, offered) if key and offered else None
+        if reason := self._why_no_trial(contest, result):
+            return self._settled(candidate, reason)
+        return candidate, contest
+
+    def _decide_again(self) -> Runner | None:
+        self._forget_plans()
+        return self.plan_for(self._choose()[0])
+
+    def _settled(
+        self, candidate: Candidate | None, unmeasured: str = ""
+    ) -> tuple[Candidate | None, None]:
         self._explain(self._speed_ups, candidate, unmeasured)
-        return self.plan_for(candidate)
+        return candidate, None
 
     def _explain(
         self, patches: Iterable[PatchAtSite], taker: Candidate | None, unmeasured: str = ""
@@ -137,42 +193,47 @@ class Decision:
             return "batch-invariant mode rules measurements out"
         return None
 
-    def _why_no_trial(self, key: Key, result: Result | None) -> str | None:
+    def _why_no_trial(self, contest: Contest | None, result: Result | None) -> str | None:
         device = self._spec.device
-        if result and trial.is_final(result):
-            return f"it was measured here: {trial.describe(result)}"
-        if pending.is_given_up(key):
+        if result and result.choice and not (contest and contest.is_open(result)):
+            return f"it was measured here: {verdict.describe(result)}"
+        if contest is None:
+            return "no result covers it, and no trial would"
+        if pending.is_given_up(contest.key):
             return "its trial was given up in this process"
         if settings.TRIAL in process.settings.disabled:
             return "trials are disabled"
         if not conditions.are_on(device):
             return f"{device.arch or device.name} gets trials only under `rocm-boost tune`"
-        return _COMPILED if self._spec.compiled else None
+        return None
 
-    def _awaiting_trial(self, key: Key, meanwhile: Runner | None) -> Runner | None:
-        # Each patch's best candidate, then each one's second best, and so on.
-        rounds = itertools.zip_longest(*(each.candidates(self._spec) for each in self._speed_ups))
-        entrants = list(filter(None, (self._shipped, *itertools.chain.from_iterable(rounds))))
-        if not entrants:
-            return meanwhile
-        stock = self._preparer(self._repair) if self._repair else lambda: run_stock
-        contest = trial.Trial(
+    def _contest(self, key: Key, result: Result | None, offered: Sequence[Candidate]) -> Contest:
+        return Contest(
             key,
-            self._spec.device,
-            self._spec.example,
-            {STOCK: stock, **{candidate: self._preparer(candidate) for candidate in entrants}},
+            self._spec,
+            result,
+            tuple(dict.fromkeys(offered)),
             self._shipped or STOCK,
-            frozenset(c for c in entrants if self._patches[c.patch].patch.linear_memory),
-            repaired=self._repair is not None,
+            self._prepare,
+            self._suits,
+            self._is_in_class,
+            frozenset(c for c in offered if self._patches[c.patch].patch.linear_memory),
+            self.is_repaired,
         )
 
-        def plan_from(result: Result) -> Runner | None:
-            return self.plan_for(self._chosen_by(result))
+    def _prepare(self, spec: Spec, candidate: Candidate) -> Runner:
+        chosen = self._repair if candidate == STOCK else candidate
+        return self._patches[chosen.patch].prepare(spec, chosen) if chosen else run_stock
 
-        return pending.PendingTrial(contest, meanwhile, plan_from, self._forget_plans).run
+    def _suits(self, spec: Spec, candidate: Candidate) -> bool:
+        return candidate == STOCK or self._patches[candidate.patch].suits(spec, candidate)
 
-    def _preparer(self, candidate: Candidate) -> Callable[[], Runner]:
-        return functools.partial(self._patches[candidate.patch].prepare, self._spec, candidate)
+    def _is_in_class(self, other: Spec) -> bool:
+        """For this spec at other sizes."""
+        return other.size == self._spec.size and all(
+            each.is_within_rule(other) == each.is_within_rule(self._spec)
+            for each in self._speed_ups
+        )
 
     def _chosen_by(self, result: Result) -> Candidate | None:
         return self._stored.choice(result, self._spec, self._speed_ups, self._shipped)
@@ -181,9 +242,10 @@ class Decision:
         self._forget_plans()
         patch = self._patches[candidate.patch].patch
         triton_cannot_start = patch.own_kernel and toolchain.has_failed()
-        if self._key is not None and not patch.repair and not triton_cannot_start:
+        key = self._found.key or (self._found.result and self._found.result.key)
+        if key and not patch.repair and not triton_cannot_start:
             with contextlib.suppress(Exception):  # The failure itself has had its warning.
-                self._stored.ban(self._key, candidate)
+                self._stored.ban(key, candidate)
 
     def _first(
         self, patches: Iterable[PatchAtSite], question: Callable[..., Candidate | None]

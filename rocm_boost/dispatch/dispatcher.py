@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from rocm_boost.dispatch.patch import Patch
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.site import Host, Site
 from rocm_boost.dispatch.stored import StoredResults
+from rocm_boost.hardware import devices
 from rocm_boost.hardware.devices import Device
 from rocm_boost.state import process
 from rocm_boost.tuning import conditions
@@ -28,8 +30,8 @@ _MAX_PLANS = 4096  # A server sees endless lengths.
 class Dispatcher:
     """Serves one site. It decides once for each signature, and keeps the answer as a plan.
 
-    A *signature* is any hashable value that differs between calls whose specs differ. An *outline*
-    is a cheaper one, of sizes, dtype and device alone.
+    A *signature* is any hashable value that differs between calls whose specs differ, and so
+    includes `is_replayed()`. An *outline* is a cheaper one, of sizes, dtype and device alone.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Dispatcher:
         except Exception as error:
             cause = log.summary(error)
         else:
-            return (self.plan_for(call, spec) or run_stock)(call)
+            return (self.plan_for(call, (spec, conditions.is_replayed())) or run_stock)(call)
         result = call.stock()  # If this raises too, the input was at fault, and we were not.
         self._stop(self.patches, cause)
         return result
@@ -68,15 +70,41 @@ class Dispatcher:
         plan: Runner | None = self.plans.get(signature, UNDECIDED)
         if plan is UNDECIDED:
             plan = self.safely(functools.partial(self._decide, call, signature, outline))
-            self._make_room()
-            self.plans[signature] = plan
-            if plan is None:
-                self.declined.add(signature)
+            self._keep(signature, plan)
         return plan
 
-    def when_tracing(self, describe: Callable[[], Spec]) -> PatchKind | None:
-        """What may take compiled calls of this shape, whatever their size. Never raises."""
-        return self.safely(lambda: self._decision(describe()).kind_that_may_take())
+    def settle(self, template: Call) -> bool:
+        """Run a call's trial before any such call is made: at load time, or while it is traced.
+
+        Only the layout of the template's tensors is read. Returns whether a speed-up may take such
+        calls. Never raises.
+        """
+        return bool(self.safely(lambda: self._decision_for(template).settle(template)))
+
+    def when_tracing(
+        self, describe: Callable[[], Spec], template: Callable[[], Call] | None, *, is_fixed: bool
+    ) -> PatchKind | None:
+        """What may take a traced call. Never raises.
+
+        `describe` gives it at the largest sizes that the graph could meet, and `template` makes it
+        at the sizes that it is being traced with, if those are known. `is_fixed` says that the
+        graph will meet no others.
+        """
+
+        def kind() -> PatchKind | None:
+            largest = self._decision(describe())
+            if largest.is_repaired or not largest.has_speed_ups:
+                return PatchKind.REPAIR if largest.is_repaired else None
+            call = _if_it_fits(template)
+            if call and is_fixed:  # Decided now, so that a graph that stays stock is left as it is.
+                is_wanted = self.settle(call)
+            else:
+                is_wanted = largest.may_take_other_sizes() or (
+                    call is not None and self._decision_for(call).is_on_trial()
+                )
+            return PatchKind.SPEED_UP if is_wanted else None
+
+        return self.safely(kind)
 
     def decline(self, outline: Hashable) -> None:
         """Give the stock call to an outline that lies within one that has been declined."""
@@ -101,6 +129,12 @@ class Dispatcher:
             self._stop(self.patches, log.summary(error))
             return None
 
+    def _keep(self, signature: Hashable, plan: Runner | None) -> None:
+        self._make_room()
+        self.plans[signature] = plan
+        if plan is None:
+            self.declined.add(signature)
+
     def _make_room(self) -> None:
         if max(len(self.plans), len(self.declined)) >= _MAX_PLANS:
             self.forget_plans()
@@ -108,17 +142,40 @@ class Dispatcher:
     def _decide(self, call: Call, signature: Hashable, outline: Hashable | None) -> Runner | None:
         if runner := call.preflight(self.can_rescue, functools.partial(self._run_as, signature)):
             return runner
-        decision = self._decision(call.describe())
+        spec = _describe(call)
+        decision, for_graph = self._decision(spec), None
         try:
             plan = decision.plan()
+            if spec.replayed and not process.thread.is_warming_up:
+                decision.note_capture()
+            for_graph = self._capture_to_prepare(spec)
         except Exception as error:  # A fault in measuring must not cost a repair.
             self._stop([each for each in self.patches if not each.patch.repair], log.summary(error))
             plan, outline = decision.plan_for(None), None
-        if plan is not None:
-            return call.like_stock(plan)
-        if outline is not None and decision.is_settled_by_sizes():
+        plan = plan and call.like_stock(plan)
+        if for_graph:
+            return functools.partial(self._rehearse_and_run, for_graph, signature, plan)
+        if plan is None and outline is not None and decision.is_settled_by_sizes():
             self.declined.add(outline)
-        return None
+        return plan
+
+    def _capture_to_prepare(self, spec: Spec) -> Decision | None:
+        """The decision for this eager call in a graph, if an earlier run captured such a call."""
+        for_graph = dataclasses.replace(spec, replayed=True)
+        if spec.replayed or not (for_graph.size and self._stored.expects_captures(spec.device)):
+            return None
+        decision = self._decision(for_graph)
+        return decision if decision.awaits_capture() else None
+
+    def _rehearse_and_run(
+        self, for_graph: Decision, signature: Hashable, plan: Runner | None, call: Call
+    ) -> Any:
+        self.safely(functools.partial(for_graph.rehearse, call))
+        self._keep(signature, plan)
+        return (plan or run_stock)(call)
+
+    def _decision_for(self, call: Call) -> Decision:
+        return self._decision(_describe(call))
 
     def _run_as(self, signature: Hashable, call: Call, answer: Hashable) -> Any:
         return (self.plan_for(call, (signature, answer)) or run_stock)(call)
@@ -190,3 +247,17 @@ class Dispatcher:
         name = self.site.serves.name
         process.tally(name, self.site.name).calls += 1
         log.info_once(name, "%s took effect at %s", name, self.site.name)
+
+
+def _describe(call: Call) -> Spec:
+    spec = call.describe()
+    return dataclasses.replace(spec, replayed=True) if conditions.is_replayed() else spec
+
+
+def _if_it_fits(template: Callable[[], Call] | None) -> Call | None:
+    try:
+        return template() if template else None
+    except RuntimeError as error:
+        if devices.is_out_of_memory(error):
+            return None
+        raise

@@ -46,10 +46,7 @@ class PatchAtSite:
         # A repair goes on after a failure, or every later call would meet the faulty kernel.
         if self.tally.failure and not self.patch.repair:
             return False
-        objection = _typed(self.implementation.guard(spec))
-        if objection and objection.why is Why.UPSTREAM and self._has_users_tile():
-            objection = None
-        objection = objection or self._outside_limits(spec, defaults=False)
+        objection = self._objection(spec)
         if objection:
             self.decline(*objection)
         return not objection
@@ -79,6 +76,14 @@ class PatchAtSite:
             return None
         outside = self._outside_limits(spec, defaults=True)
         return self.implementation.rule(spec) or (outside.reason if outside else None)
+
+    def is_within_rule(self, spec: Spec) -> bool:
+        return spec.device.arch in self.gate and not self.outside_rule(spec)
+
+    def suits(self, spec: Spec, candidate: Candidate) -> bool:
+        """Whether a candidate for one call could take the same call at other sizes."""
+        values = dict(candidate.parameters)
+        return not (self._objection(spec) or self.implementation.fits(spec, values))
 
     def could_take_unmeasured(self, spec: Spec) -> bool:
         """Whether a setting or a shipped rule could give it some call of these sizes."""
@@ -122,6 +127,12 @@ class PatchAtSite:
             "%s failed at %s (%s). The stock call runs %s",
             *(self.name, self.site.name, cause, outcome),
         )
+
+    def _objection(self, spec: Spec) -> Decline | None:
+        objection = _typed(self.implementation.guard(spec))
+        if objection and objection.why is Why.UPSTREAM and self._has_users_tile():
+            objection = None
+        return objection or self._outside_limits(spec, defaults=False)
 
     def _first(self, spec: Spec) -> Candidate | None:
         first = next(iter(self.implementation.candidates(spec)), None)

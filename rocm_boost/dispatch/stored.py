@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from rocm_boost import log
 from rocm_boost.dispatch.call import Spec
@@ -10,9 +12,21 @@ from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.site import Host, Site
 from rocm_boost.hardware.devices import Device
 from rocm_boost.state import process
-from rocm_boost.tuning import results, store, trial
-from rocm_boost.tuning.race import MARGIN
+from rocm_boost.tuning import crashes, results, store, verdict
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Stack, Timing
+
+_MAX_PARTS = 4
+_GPU_BOUND_MS = 0.2
+"""A stock call this long is not waiting for Python, so what beats it also does in a graph."""
+
+
+class Found(NamedTuple):
+    key: Key | None
+    """Where a trial of this call would store its result. None if it is to have none."""
+    result: Result | None
+    """What is stored there."""
+    guide: Result | None
+    """What decides the call for now: `result`, or the nearest thing to it."""
 
 
 class StoredResults:
@@ -20,31 +34,33 @@ class StoredResults:
         self._site, self._host, self._patches = site.name, host, patches
 
     def exist_for(self, device: Device) -> bool:
-        place = (self._stack(device), self._site)
-        return any(key[:2] == place for key in store.current().all())
+        return any(True for _ in self._here(device))
+
+    def expects_captures(self, device: Device) -> bool:
+        return device.is_gpu and any(result.unannounced for result in self._here(device))
 
     def has_a_win(self, spec: Spec, patches: Sequence[PatchAtSite]) -> bool:
         """Whether one of these patches has won for the spec's shape, at any size."""
-        if not spec.device.is_gpu:
-            return False
-        place, names = (self._stack(spec.device), self._site, spec.shape), {p.name for p in patches}
-        return any(
-            key[:3] == place and result.choice is not None and result.choice.patch in names
-            for key, result in store.current().all().items()
+        names = {each.name for each in patches}
+        return spec.device.is_gpu and any(
+            result.key.shape == spec.shape and result.choice and result.choice.patch in names
+            for result in self._here(spec.device)
         )
 
     def look_up(
-        self, spec: Spec, shipped: Candidate | None, *, repaired: bool
-    ) -> tuple[Key, Result | None]:
-        """The key of the call's shape class, with its result if there is one."""
+        self, spec: Spec, shipped: Candidate | None, candidates: Sequence[Candidate], repaired: bool
+    ) -> Found:
         shape = spec.shape + (", repaired" if repaired else "")
-        key = Key(self._stack(spec.device), self._site, shape, str(spec.size))
-        keys = [key.within_rule_of(shipped.patch) if shipped else key]
-        if spec.compiled:  # Eager code measured it, perhaps under a rule that is for eager code.
-            rules = [each.name for each in self._patches if each.could_take_unmeasured(spec)]
-            keys += map(key.within_rule_of, rules)
-        found = [self._under_settings(key) for key in keys]
-        return next((entry for entry in found if entry[1]), found[0])
+        key = Key(self._stack(spec.device), self._site, shape, str(spec.size), spec.replayed)
+        found = self._under_settings(
+            key.within_rule_of(shipped.patch) if shipped else key, spec, candidates
+        )
+        if not spec.replayed or (found.guide and found.guide.choice):
+            return found
+        eager = dataclasses.replace(spec, replayed=False)
+        guide = self.look_up(eager, shipped, candidates, repaired).guide if eager.size else None
+        is_like_replay = guide and (guide.ms(STOCK) or _GPU_BOUND_MS) >= _GPU_BOUND_MS
+        return found._replace(guide=guide) if is_like_replay else found
 
     def choice(
         self, result: Result, spec: Spec, patches: Sequence[PatchAtSite], shipped: Candidate | None
@@ -69,19 +85,35 @@ class StoredResults:
         kept.refresh()
         kept.put((kept.get(key) or Result(key)).noting(Timing(candidate, results.FAILED)))
 
+    def expect_captures(self, key: Key) -> None:
+        kept = store.current()
+        kept.refresh()
+        kept.put(dataclasses.replace(kept.get(key) or Result(key), unannounced=True))
+
     def _stack(self, device: Device) -> Stack:
         return Stack.of(device, self._host.release())
 
-    def _under_settings(self, key: Key) -> tuple[Key, Result | None]:
-        """A result from a trial of the default candidates serves any settings.
+    def _here(self, device: Device) -> Iterable[Result]:
+        stored = store.current().of(self._stack(device))
+        return (result for key, result in stored.items() if key.site == self._site)
 
-        If the user's settings change who races, the result gets a key that names those settings.
+    def _under_settings(self, key: Key, spec: Spec, candidates: Sequence[Candidate]) -> Found:
+        """If the user's settings change who races, the result gets a key that names them.
+
+        A final result for the default candidates serves any settings that leave its winner on.
         """
-        result = store.current().get(key)
-        if (result and trial.is_final(result)) or not (changes := self._changes()):
-            return key, result
-        key = key._replace(size=f"{key.size}, with {changes}"[:1000])
-        return key, store.current().get(key) or result
+        default, changes = _part_for(key, spec), self._changes()
+        if not changes:
+            return default
+        if (result := default.result) and result.choice:
+            adjusted = {each.name for each in self._patches if each.user_values}
+            is_on = result.choice.patch in {c.patch for c in (STOCK, *candidates)}
+            if is_on and verdict.is_final(
+                result, [c for c in candidates if c.patch not in adjusted]
+            ):
+                return Found(None, result, result)
+        own = _part_for(key._replace(size=f"{key.size}, with {changes}"[:1000]), spec)
+        return own if own.result and own.result.choice else own._replace(guide=default.guide)
 
     def _changes(self) -> str:
         changes = []
@@ -108,13 +140,22 @@ class StoredResults:
         return patch.candidate(spec, values)
 
 
+def _part_for(key: Key, spec: Spec) -> Found:
+    for part in range(1, _MAX_PARTS + 1):
+        key = key._replace(part=part)
+        result = store.current().get(key)
+        if result is None or result.covers(spec.sizes):
+            return Found(key, result, result)
+    return Found(None, None, None)
+
+
 def _runner_up(
     result: Result, incumbent: Candidate, is_usable: Callable[[Candidate], bool]
 ) -> Candidate:
     """For when the winner is switched off or has failed, or there is none yet."""
-    if not is_usable(incumbent) or incumbent in result.running:
+    if not is_usable(incumbent) or incumbent == crashes.suspect(result):
         incumbent = STOCK
     times = {t.candidate: t.ms for t in result.timings if t.ms and is_usable(t.candidate)}
     best = min(times, key=times.__getitem__, default=incumbent)
-    is_better = incumbent in times and times[best] * MARGIN < times[incumbent]
+    is_better = incumbent in times and times[best] * verdict.MARGIN < times[incumbent]
     return best if is_better else incumbent

@@ -100,13 +100,17 @@ def when_started(callback: Callable[[list[Device]], None]) -> None:
 
 def is_capturing() -> bool:
     """Whether this thread is recording a GPU graph."""
-    torch = _torch()
-    if torch.backends.cuda.is_built() and not is_started():
-        return False
+    cuda = sys.modules["torch"].cuda
     try:
-        return bool(torch.cuda.is_current_stream_capturing())
+        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
     except RuntimeError:  # A build without GPU support.
         return False
+
+
+def side_stream(index: int) -> Any:
+    """Always the same one, since libraries keep a workspace for each stream that they meet."""
+    known = process.side_streams.get(index)
+    return known or process.side_streams.setdefault(index, _torch().cuda.Stream(index))
 
 
 def synchronize(index: int) -> None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 from rocm_boost import installed
 from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site, no_objection
-from rocm_boost.patching.swaps import Swaps
+from rocm_boost.patches import graph_warm_up
+from rocm_boost.patching.swaps import Factory, Swaps
+from rocm_boost.state import process
+from rocm_boost.tuning import conditions
 from rocm_boost.verdicts import Advice
 
 # Hundreds of modules are searched for it, and only plain text is found quickly.
@@ -47,6 +52,50 @@ def _give_a_view_of_torch(
     from rocm_boost.calls.sdpa import views
 
     views.route_module(module, swaps, dispatcher, eager_only=eager_only)
+
+
+def capture_site(name: str, module: str) -> Site:
+    """For a server whose `GroupCoordinator.graph_capture` surrounds a warm-up and its capture."""
+
+    @contextlib.contextmanager
+    def warming_up() -> Iterator[None]:
+        for each in process.dispatchers.values():
+            each.forget_plans()  # A call that is too small for a trial may not be so in a graph.
+        with conditions.warm_up_for_graph():
+            yield
+
+    def install(found: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+        swaps.attribute(
+            found, "GroupCoordinator.graph_capture", also_inside(warming_up, dispatcher)
+        )
+
+    return Site(name, graph_warm_up.PATCH, (module,), r"def graph_capture\(", install)
+
+
+def also_inside(
+    ours: Callable[[], contextlib.AbstractContextManager[object]], dispatcher: Dispatcher
+) -> Factory:
+    """Wraps a host's context manager, so that its body also runs inside ours."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        @contextlib.contextmanager
+        def both(*args: Any, **kwargs: Any) -> Iterator[Any]:
+            with while_active(ours, dispatcher), stock(*args, **kwargs) as value:
+                yield value
+
+        return both
+
+    return wrap
+
+
+def while_active(
+    ours: Callable[[], contextlib.AbstractContextManager[object]], dispatcher: Dispatcher
+) -> contextlib.AbstractContextManager[object]:
+    if not dispatcher.is_active:
+        return contextlib.nullcontext()
+    dispatcher.count_use()
+    return ours()
 
 
 def wrong_aiter(archs: set[str]) -> Iterator[Advice]:

@@ -17,7 +17,7 @@ from rocm_boost.calls.linear.spec import LinearSpec
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Host, Site, no_objection
 from rocm_boost.hardware import architectures
-from rocm_boost.hosts._common import sdpa_site, wrong_aiter
+from rocm_boost.hosts._common import capture_site, sdpa_site, wrong_aiter
 from rocm_boost.patching.swaps import Moved, Swaps, expect_function, find
 from rocm_boost.settings import flag
 from rocm_boost.verdicts import TIP, Advice
@@ -142,12 +142,18 @@ LINEAR = Site(
     users_choice=_users_choice_of_gemm,
     forbids=_forbids,
 )
+CAPTURES = (
+    capture_site("sglang.graph-capture", "sglang.srt.distributed.parallel_state"),
+    capture_site(
+        "sglang.diffusion-capture", "sglang.multimodal_gen.runtime.distributed.group_coordinator"
+    ),
+)
 
 HOST = Host(
     "sglang",
     "SGLang",
     ("0.5.12", "1.0.1"),
-    (SDPA, VISION_PREFILL, LINEAR),
+    (SDPA, VISION_PREFILL, LINEAR, *CAPTURES),
     variables=(_USE_AITER, _USE_TGEMM),
     is_batch_invariant=_is_batch_invariant,
     backends=lambda: ["aiter"] if installed.has_aiter() else [],

@@ -9,19 +9,17 @@ import torch
 from torch import Tensor
 
 from rocm_boost.hardware.devices import kernel_target
+from rocm_boost.ops.attention_checks import Spans, check_dense, check_packed
 from rocm_boost.ops.attention_kernel import Shape, attention_kernel
-from rocm_boost.ops.launch import Launch, check_operands, check_tile
+from rocm_boost.ops.launch import Launch, LaunchCache, check_tile
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 
-MIN_HEAD_DIM = 16
-MAX_HEAD_DIM = 256
-
 Window = tuple[int | None, int | None]
-Spans = tuple[Tensor, Tensor, Tensor, Tensor]
-"""The starts and lengths of a packed batch's queries, then those of its keys."""
 
 _UNBOUNDED = 2**30  # Wider than any sequence, and still safe to add to a 32-bit position.
 _LOG2_E = math.log2(math.e)
+_NO_SPANS = (None, None, None, None)
+_launches = LaunchCache()
 
 
 def attention(
@@ -39,15 +37,11 @@ def attention(
     Key and value may have fewer heads than the query. With `window=(left, right)`, query i sees
     keys i - left to i + right, where None is unbounded. A query that sees no key gives zeros.
     """
-    check_operands(query=query, key=key, value=value)
-    _check_shapes(query, key, value, ("batch", "heads", "tokens", "head_dim"))
-    if query.shape[0] != key.shape[0]:
-        raise ValueError(f"query has a batch of {query.shape[0]}, but key has {key.shape[0]}")
-    left, right = band(causal, window)
     if torch.compiler.is_compiling():
-        result: Tensor = _dense_op(query, key, value, scale, left, right, _as_list(tile))
+        check_dense(query, key, value)
+        result: Tensor = _dense_op(query, key, value, scale, *band(causal, window), _as_list(tile))
         return result
-    return _dense(query, key, value, scale, left, right, tile)
+    return _dense(query, key, value, scale, *band(causal, window), tile)
 
 
 def packed_attention(
@@ -72,27 +66,15 @@ def packed_attention(
     and `key_lengths` say otherwise. `max_length` is an upper bound on `lengths`. Rows outside every
     sequence keep what `out` held, or are zero without it. Nothing waits for the GPU.
     """
-    check_operands(query=query, key=key, value=value, out=out)
-    _check_shapes(query, key, value, ("tokens", "heads", "head_dim"))
-    _check_spans("starts", starts, "lengths", lengths, query.device)
-    if key_starts is not None and key_lengths is not None:
-        _check_spans("key_starts", key_starts, "key_lengths", key_lengths, query.device)
-        if key_lengths.shape != lengths.shape:
-            raise ValueError("key_lengths and lengths must list the same number of sequences")
-    elif key_starts is None and key_lengths is None:
+    if key_starts is None and key_lengths is None:
         key_starts, key_lengths = starts, lengths
-    else:
+    elif key_starts is None or key_lengths is None:
         raise ValueError("key_starts and key_lengths must be given together")
-    if max_length < 0:
-        raise ValueError(f"max_length must not be negative, but is {max_length}")
-    left, right = band(causal, window)
     if out is None:
         out = torch.zeros_like(query)
-    elif out.shape != query.shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}, but query has {tuple(query.shape)}")
-
-    spans = (starts, lengths, key_starts, key_lengths)
+    spans, (left, right) = (starts, lengths, key_starts, key_lengths), band(causal, window)
     if torch.compiler.is_compiling():
+        check_packed(query, key, value, out, spans, max_length)
         _packed_op(query, key, value, out, *spans, max_length, scale, left, right, _as_list(tile))
     else:
         _run(query, key, value, out, spans, max_length, scale, left, right, tile)
@@ -135,7 +117,7 @@ def plan(
     blocks = -(-min(max_length, queries) // shape.block_m)
     args = (
         *(query, key, value, out),
-        *(spans or (None, None, None, None)),
+        *(spans or _NO_SPANS),
         *[stride // align for stride in strides],
         *(queries, keys, blocks, heads, heads // key.shape[1], left, right, scale * _LOG2_E),
         *(align, wide, min(left, right) < _UNBOUNDED, shape, retry),
@@ -179,6 +161,17 @@ def _run(
     right: int,
     tile: AttentionTile | None,
 ) -> None:
+    if scale is not None:
+        scale = float(scale)  # SDPA also takes a tensor or a NumPy number, and Triton does not.
+    tensors = (query, key, value, out, *(spans or _NO_SPANS))
+    settings = (max_length, scale, left, right, tile)
+    if _launches.repeat(settings, tensors):
+        return
+    if spans is None:
+        check_dense(query, key, value)
+        max_length = query.shape[2]
+    else:
+        check_packed(query, key, value, out, spans, max_length)
     head_dim, device_index = query.shape[-1], query.get_device()
     if scale is None:
         scale = head_dim**-0.5
@@ -196,10 +189,9 @@ def _run(
         spans = a.contiguous(), b.contiguous(), c.contiguous(), d.contiguous()
 
     query, key, value, result = map(_with_dense_rows, (query, key, value, out))
-    scale = float(scale)  # SDPA also takes a tensor or a NumPy number, and Triton does not.
     launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, target)
     if launch.programs:
-        launch.run(device_index)
+        _launches.run(launch, settings, tensors)
     if result is not out:
         out.copy_(result)
 
@@ -219,48 +211,20 @@ def _dense(
     tile: AttentionTile | None,
 ) -> Tensor:
     out = torch.empty_like(query)
-    _run(query, key, value, out, None, query.shape[2], scale, left, right, tile)
+    _run(query, key, value, out, None, 0, scale, left, right, tile)
     return out
 
 
 def band(causal: bool, window: Window) -> tuple[int, int]:
     """How many keys a query sees to its left and to its right."""
+    if window == (None, None):
+        return _UNBOUNDED, 0 if causal else _UNBOUNDED
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise ValueError(f"window must be a pair (left, right), not {window}")
     left, right = (_UNBOUNDED if side is None else min(side, _UNBOUNDED) for side in window)
     if left < 0 or right < 0:
         raise ValueError(f"window must hold None or sizes from 0, not {window}")
     return left, 0 if causal else right
-
-
-def _check_shapes(query: Tensor, key: Tensor, value: Tensor, axes: tuple[str, ...]) -> None:
-    q, k, v = query.shape, key.shape, value.shape
-    if len(q) != len(axes) or len(k) != len(axes):
-        problem = f"expected [{', '.join(axes)}]"
-    elif k != v:
-        problem = "key and value must have one shape"
-    elif q[-1] != k[-1] or not MIN_HEAD_DIM <= q[-1] <= MAX_HEAD_DIM:
-        problem = f"expected one head dim, from {MIN_HEAD_DIM} to {MAX_HEAD_DIM}"
-    elif k[1] == 0 or q[1] % k[1]:
-        problem = "the query's heads must be a multiple of the key's"
-    else:
-        return
-    raise ValueError(f"{problem}: got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}")
-
-
-def _check_spans(
-    starts_name: str, starts: Tensor, lengths_name: str, lengths: Tensor, device: torch.device
-) -> None:
-    for name, tensor in ((starts_name, starts), (lengths_name, lengths)):
-        if not (
-            isinstance(tensor, Tensor)
-            and tensor.ndim == 1
-            and tensor.dtype in (torch.int32, torch.int64)
-            and tensor.device == device
-        ):
-            raise ValueError(f"{name} must be a 1-D int32 or int64 tensor on {device}")
-    if not 0 <= starts.shape[0] - lengths.shape[0] <= 1:
-        raise ValueError(f"{starts_name} must have as many entries as {lengths_name}, or one more")
 
 
 # torch.compile sees the two calls as opaque operators. Eager calls skip their dispatch cost.

@@ -7,14 +7,24 @@ from torch import Tensor
 
 from rocm_boost.hardware.devices import kernel_target
 from rocm_boost.ops.gemm_kernel import gemm_kernel
-from rocm_boost.ops.launch import Launch, check_operands, check_tile
+from rocm_boost.ops.launch import Launch, LaunchCache, check_operands, check_tile
 from rocm_boost.ops.tiles import GemmTile, gemm_tiles
+
+_launches = LaunchCache()
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, tile: GemmTile | None = None
 ) -> Tensor:
     """Like `torch.nn.functional.linear`: `[..., K]` times `[N, K]` transposed, plus `[N]`."""
+    if torch.compiler.is_compiling():
+        _check(x, weight, bias)
+        result: Tensor = _linear_op(x, weight, bias, None if tile is None else list(tile))
+        return result
+    return _linear(x, weight, bias, tile)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_operands(x=x, weight=weight, bias=bias)
     if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
@@ -22,10 +32,6 @@ def linear(
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
-    if torch.compiler.is_compiling():
-        result: Tensor = _linear_op(x, weight, bias, None if tile is None else list(tile))
-        return result
-    return _linear(x, weight, bias, tile)
 
 
 def plan(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: GemmTile) -> Launch:
@@ -59,17 +65,20 @@ def plan(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: Gemm
 
 
 def _empty_result(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+    return x.new_empty((*x.shape[:-1], *weight.shape[:1]))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, tile: GemmTile | None) -> Tensor:
     out = _empty_result(x, weight)
+    tensors = (x, weight, bias, out)
+    if _launches.repeat(tile, tensors):
+        return out
+    _check(x, weight, bias)
     if out.numel():
-        device_index = x.get_device()
-        tile = tile or gemm_tiles(kernel_target(device_index))[0]
+        chosen = tile or gemm_tiles(kernel_target(x.get_device()))[0]
         bias = None if bias is None else bias.contiguous()
         # A strided x is copied: its strides can change with its rows, and each would recompile.
-        plan(x.contiguous(), weight, bias, out, tile).run(device_index)
+        _launches.run(plan(x.contiguous(), weight, bias, out, chosen), tile, tensors)
     return out
 
 

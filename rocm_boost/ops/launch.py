@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,11 @@ from rocm_boost.ops import portable
 
 DTYPES = (torch.float16, torch.bfloat16)
 _INTERPRETED = bool(portable.INTERPRETED)
+_C: Any = torch._C
+_MAX_KNOWN = 1024  # A server sees endless lengths.
+_IS_ROCM = torch.version.hip is not None
+_BUFFER_LIMIT = 2**31
+"""On AMD, Triton compiles another variant for a tensor whose storage has so many bytes."""
 
 
 class Launch(NamedTuple):
@@ -21,13 +29,75 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, int]
 
-    def run(self, device_index: int) -> None:
+    def run(self, device_index: int) -> Any:
+        """Returns the compiled kernel, or None in Triton's interpreter."""
         # Triton launches on the current device, wherever the tensors are.
         if device_index < 0 or device_index == torch.cuda.current_device():
-            self.kernel[(self.programs,)](*self.args, **self.options)
-        else:
-            with torch.cuda.device(device_index):
-                self.kernel[(self.programs,)](*self.args, **self.options)
+            return self.kernel[(self.programs,)](*self.args, **self.options)
+        with torch.cuda.device(device_index):
+            return self.kernel[(self.programs,)](*self.args, **self.options)
+
+
+class LaunchCache:
+    """Repeats one kernel's launches on new tensors of the same layouts.
+
+    Checking the arguments, planning, and Triton's search for the compiled variant take most of a
+    launch's time, and every layer of a model would repeat them. `tensors` are the kernel's first
+    arguments, and `settings` is all else that the launch was planned from.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Any, tuple[Any, ...], int]] = {}
+
+    def repeat(self, settings: Hashable, tensors: Sequence[Tensor | None]) -> bool:
+        """Launch as before, if there has been such a launch."""
+        if not self._known:
+            return False
+        key, addresses = _read(settings, tensors)
+        try:
+            start, rest, device_index = self._known[key]
+        except (KeyError, TypeError):
+            return False
+        if device_index != _C._cuda_getDevice():
+            return False
+        start(*addresses, *rest, stream=_C._cuda_getCurrentRawStream(device_index))
+        return True
+
+    def run(self, launch: Launch, settings: Hashable, tensors: Sequence[Tensor | None]) -> None:
+        """Make a new launch, and keep it unless it was planned on copies of these tensors."""
+        device_index = launch.args[0].get_device()
+        compiled = launch.run(device_index)
+        if compiled is None or _INTERPRETED or any(map(operator.is_not, launch.args, tensors)):
+            return
+        if len(self._known) >= _MAX_KNOWN:
+            self._known.clear()
+        start = compiled[launch.programs, 1, 1]
+        key, _ = _read(settings, tensors)
+        with contextlib.suppress(TypeError):  # A setting may be a list.
+            self._known[key] = (start, launch.args[len(tensors) :], device_index)
+
+
+def _read(settings: Hashable, tensors: Sequence[Tensor | None]) -> tuple[Hashable, list[Any]]:
+    """All that the checks, the plan and Triton's choice of variant go by; and the addresses."""
+    key: list[Any] = [settings, torch.is_grad_enabled()]
+    addresses: list[Any] = []
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            key.append(type(tensor))
+            addresses.append(None)
+            continue
+        address = tensor.data_ptr()
+        addresses.append(address)
+        key += (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.get_device(),
+            tensor.requires_grad,
+            address % 16,
+            _IS_ROCM and tensor.untyped_storage().nbytes() >= _BUFFER_LIMIT,
+        )
+    return tuple(key), addresses
 
 
 def check_operands(**operands: Tensor | None) -> None:

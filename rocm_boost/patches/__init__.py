@@ -6,6 +6,7 @@ from rocm_boost.patches import (
     attention_kernel,
     chunking,
     gemm,
+    graph_warm_up,
     kv_layout,
     miopen,
     prefill_tile,
@@ -33,4 +34,5 @@ PATCHES = (
     aotriton.PATCH,
     worker_settings.PATCH,
     trial_pause.PATCH,
+    graph_warm_up.PATCH,
 )

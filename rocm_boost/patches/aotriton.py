@@ -7,6 +7,7 @@ zeros, so the check cannot run inside the user's program.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 from rocm_boost import installed, log, settings
@@ -19,7 +20,7 @@ from rocm_boost.hardware import child
 from rocm_boost.hardware.architectures import DISPLAY_ONLY
 from rocm_boost.hardware.devices import Device
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, results, store, timer
+from rocm_boost.tuning import conditions, crashes, results, store, timer
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Stack, Timing
 from rocm_boost.verdicts import State, Verdict
 
@@ -132,9 +133,9 @@ def _measure(gpus: Sequence[Device]) -> Verdict:
             before = kept.get(_key(card)) or Result(_key(card))
             if not alone or _answer(card, retry=process.settings.tuning):
                 continue
-            if before.running:
-                # We hold the card's lock, so that check took its parent or the machine down.
-                kept.put(Result(before.key, STOCK, (Timing(_CANDIDATE, results.CRASHED),)))
+            if (noted := crashes.with_crash_noted(before)).dropped.keys() > before.dropped.keys():
+                # That check took its parent or the machine down.
+                kept.put(dataclasses.replace(noted, choice=STOCK))
             elif conditions.time_is_left():
                 _check_on_record(card, before.key)
     return _from_results(cards, retry=False)
@@ -142,9 +143,13 @@ def _measure(gpus: Sequence[Device]) -> Verdict:
 
 def _check_on_record(card: Device, key: Key) -> None:
     kept, start, outcome = store.current(), timer.clock(), results.SKIPPED
-    kept.put(Result(key, None, (Timing(_CANDIDATE, results.RUNNING),)))
+    kept.put(Result(key))
     try:
-        outcome, finding = _check(card)
+        with crashes.watched(key) as witness:
+            witness.note(_CANDIDATE, is_first_run=True)
+            outcome, finding = _check(card)
+            if outcome == results.FAILED and witness.was_signalled:
+                outcome, finding = results.SKIPPED, "a signal ended it"
     finally:  # Ctrl-C is no verdict on the card.
         seconds = round(timer.clock() - start, 3)
         conditions.spend(seconds)

@@ -24,8 +24,6 @@ _GATE = frozenset({"gfx1151", "gfx1200", "gfx1201"})
 
 
 def _guard(spec: SdpaSpec) -> str | None:
-    if spec.compiled:
-        return "under torch.compile"
     if spec.masked or spec.causal:
         return "a mask, or causal attention"
     return spec.unsupported or not_half(spec.dtype)

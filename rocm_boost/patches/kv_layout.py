@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 
 def _guard(spec: SdpaSpec) -> str | None:
-    if spec.compiled:
-        return "under torch.compile"
     cause = spec.unsupported or not_half(spec.dtype)
     return cause or (None if spec.strided else "each head is contiguous already")
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from rocm_boost.hardware.devices import Device
 from rocm_boost.hosts import HOSTS
-from rocm_boost.tuning import conditions, results, store
+from rocm_boost.tuning import conditions, crashes, results, store
+from rocm_boost.tuning.files import StoreError
 from rocm_boost.tuning.results import STOCK, Result, Stack
 
 
@@ -28,10 +29,10 @@ def describe(gpus: Sequence[Device]) -> dict[str, Any]:
         kept.load()
         if any(map(conditions.are_on, gpus)):
             kept.check_writable()
-    except store.StoreError as problem:
+    except StoreError as problem:
         error = str(problem)
     found = holding_for(gpus)
-    dead = _left_behind(gpus) if not error and any(r.running for r in found) else []
+    dead = _left_behind(gpus) if not error and any(map(crashes.suspect, found)) else []
     return {"path": path, "error": error, "results": [_entry(r, r in dead) for r in found]}
 
 
@@ -41,18 +42,18 @@ def _left_behind(gpus: Sequence[Device]) -> list[Result]:
     for gpu in gpus:
         with conditions.sole_use(gpu) as alone:
             if alone:
-                store.current().refresh()  # The trial may have ended since the file was read.
-                found += [result for result in holding_for([gpu]) if result.running]
+                found += [result for result in holding_for([gpu]) if crashes.suspect(result)]
     return found
 
 
 def _entry(result: Result, is_left_behind: bool) -> dict[str, Any]:
-    fatal = (results.CRASHED, results.RUNNING) if is_left_behind else (results.CRASHED,)
+    result = crashes.with_crash_noted(result) if is_left_behind else result
     before, after = result.ms(STOCK), result.ms(result.choice)
     return {
         "site": result.key.site,
-        "shape": f"{result.key.shape}, {result.key.size}",
+        "shape": result.key.label,
         "choice": None if result.choice is None else str(result.choice),
         "speedup": round(before / after, 2) if before and after else None,
-        "crashed": [str(timing.candidate) for timing in result.timings if timing.outcome in fatal],
+        "final": not result.is_open,
+        "crashed": [str(t.candidate) for t in result.timings if t.outcome == results.CRASHED],
     }

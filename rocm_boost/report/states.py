@@ -183,7 +183,7 @@ def _with_results(at_site: PatchAtSite, gpu: Device, verdict: Verdict) -> Verdic
         gains = [a / b for r in won if (a := r.ms(STOCK)) and (b := r.ms(r.choice))]
         best = f", up to {max(gains):.2f}x" if gains else ""
         return Verdict(State.ON, f"measured here: chosen in {len(won)} of {classes}{best}")
-    if raced and (verdict.state is State.TRIAL or any(r.key.is_within_a_rule for r in raced)):
+    if raced and (verdict.state is State.TRIAL or any(r.within_rule for r in raced)):
         return Verdict(
             State.OFF, f"measured here: not chosen in {classes} so far", lost_its_trials=True
         )

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,11 +13,23 @@ from rocm_boost import settings
 from rocm_boost.hardware import architectures, devices
 from rocm_boost.hardware.devices import Device
 from rocm_boost.state import process
-from rocm_boost.tuning import store
+from rocm_boost.tuning import locks, store, timer
+from rocm_boost.tuning.results import Result
+from rocm_boost.tuning.trial_call import TrialSpec
 
 DEFAULT_ARCHS = architectures.RDNA3_PLUS | {"gfx1250"}
 SECONDS = 10.0
 TOTAL_SECONDS = 60.0
+_PATIENCE = 3 * SECONDS
+_COMPARISON_BYTES = 64 * 2**20
+
+
+class Postponed(Exception):
+    """No trial on this call, but a later one may do."""
+
+
+class OutOfTime(Postponed):
+    """No trial in this process, but another may do."""
 
 
 def are_on(device: Device) -> bool:
@@ -27,6 +38,11 @@ def are_on(device: Device) -> bool:
     if settings.TRIAL in chosen.disabled:
         return False
     return device.arch in DEFAULT_ARCHS or (chosen.tuning and device.arch is not None)
+
+
+def is_search(result: Result) -> bool:
+    """`tune` races every candidate again where only ordinary trials have run."""
+    return process.settings.tuning and not result.tuned
 
 
 def _limit(name: str, default: float) -> float:
@@ -44,6 +60,25 @@ def time_is_left() -> bool:
 
 def spend(seconds: float) -> None:
     process.trial_seconds += seconds
+
+
+def has_room_for(spec: TrialSpec, *, copies: int) -> bool:
+    return copies * spec.nbytes + _COMPARISON_BYTES <= devices.free_memory(spec.device.index)
+
+
+@contextlib.contextmanager
+def warm_up_for_graph() -> Iterator[None]:
+    """The calls that this thread makes meanwhile are about to be captured."""
+    before, process.thread.is_warming_up = process.thread.is_warming_up, True
+    try:
+        yield
+    finally:
+        process.thread.is_warming_up = before
+
+
+def is_replayed() -> bool:
+    """Whether a call that is made now is for a graph."""
+    return process.thread.is_warming_up or devices.is_capturing()
 
 
 @contextlib.contextmanager
@@ -71,34 +106,40 @@ def bad_moment(*, despite_pause: bool = False) -> str | None:
 
 
 @contextlib.contextmanager
-def sole_use(device: Device) -> Iterator[bool]:
-    """Yield whether we alone are timing this card. Never waits.
+def turn_on(device: Device) -> Iterator[bool]:
+    """`sole_use` for a trial. Before a capture it waits, or a rank would freeze the stock call."""
+    with contextlib.ExitStack() as held:
+        if process.thread.is_warming_up:
+            timer.wait_for(device)  # So that the lock's holder waits for no other rank's work.
+            start = timer.clock()
+            alone = held.enter_context(sole_use(device, seconds=_PATIENCE))
+            spend(timer.clock() - start)
+        else:
+            alone = held.enter_context(sole_use(device))
+        yield alone
+
+
+@contextlib.contextmanager
+def sole_use(device: Device, seconds: float = 0) -> Iterator[bool]:
+    """Yield whether we alone are timing this card, having waited so long at most.
 
     Cards of one model share a lock, because they share results: its holder knows that a candidate
     still recorded as running belongs to a process that has died.
     """
-    from filelock import FileLock, Timeout
-
     name = f"rocm-boost-{re.sub('[^A-Za-z0-9]+', '-', device.name)[:80]}.lock"
     with contextlib.ExitStack() as held:
         alone = process.trial_lock.acquire(blocking=False)
-        if alone:
-            held.callback(process.trial_lock.release)
-        # Containers may share only the store's folder, and users only the temporary one.
-        for folder in _lock_folders() if alone else ():
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(folder / name, timeout=0, mode=0o666))
-            except Timeout:
-                alone = False
-                break
-            except (OSError, ValueError, NotImplementedError):
-                continue  # A read-only folder must not stop trials.
+        try:
+            if alone:
+                held.callback(process.trial_lock.release)
+                for folder in _lock_folders():
+                    held.enter_context(locks.held(folder / name, seconds))
+        except locks.Busy:
+            alone = False
         yield alone
 
 
 def _lock_folders() -> list[Path]:
-    folders = [store.current().folder]
-    with contextlib.suppress(OSError):
-        folders.append(Path(tempfile.gettempdir()))
+    """Containers may share only the store's folder, and users only the temporary one."""
+    folders = (store.current().folder, locks.temporary_folder())
     return list(dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders if folder))

@@ -1,4 +1,4 @@
-"""The plan for a shape class that waits for its trial."""
+"""The plan for a shape class whose verdict is open."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from typing import Any
 from rocm_boost import log
 from rocm_boost.hardware import devices
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, timer, trial
-from rocm_boost.tuning.results import Key, Result
+from rocm_boost.tuning import conditions, store, timer, trial
+from rocm_boost.tuning.contest import Contest
+from rocm_boost.tuning.results import Key
 from rocm_boost.tuning.trial_call import Runner, TrialCall, run_stock
 
+REST_SECONDS = 5.0
+"""Between two trials of one class: the program gets on, and a noisy moment passes."""
 # A class that is postponed for ever must not pay for the checks on every call.
 _EAGER_RETRIES = 64
 _RETRY_SECONDS = 2.0
@@ -28,55 +31,56 @@ class PendingTrial:
     """Runs the trial at the first call that allows one, and `meanwhile` until then."""
 
     def __init__(
-        self,
-        contest: trial.Trial,
-        meanwhile: Runner | None,
-        plan_for: Callable[[Result], Runner | None],
-        forget_plans: Callable[[], None],
+        self, contest: Contest, meanwhile: Runner | None, decide_again: Callable[[], Runner | None]
     ) -> None:
-        self._trial, self._plan_for, self._forget_plans = contest, plan_for, forget_plans
+        self._contest, self._decide_again = contest, decide_again
         self._meanwhile = meanwhile or run_stock
         self._wait = process.trial_waits[contest.key]
 
     def run(self, call: TrialCall) -> Any:
-        is_due = timer.clock() >= self._wait.until
-        return (self._try(call) if is_due else self._meanwhile)(call)
+        # A warm-up for a graph has dummy data, and addresses in the program's caches.
+        if self.attempt(call, is_live=not self._contest.spec.replayed):
+            return (self._decide_again() or run_stock)(call)
+        return self._meanwhile(call)
 
-    def _try(self, call: TrialCall) -> Runner:
-        site, start = self._trial.key.site, timer.clock()
+    def attempt(self, call: TrialCall, *, is_live: bool) -> bool:
+        """Returns whether the class must be decided again. Never raises."""
+        start, key = timer.clock(), self._contest.key
+        if start < self._wait.until:
+            return False
+        if cause := self._trial(call, is_live=is_live):
+            log.debug_once((key.site, cause), "no trial at %s: %s", key.site, cause)
+            self._count_waste(timer.clock() - start, cause)
+            store.current().refresh()  # Another rank may have had the time, or the card.
+        return is_given_up(key) or store.current().get(key) != self._contest.known
+
+    def _trial(self, call: TrialCall, *, is_live: bool) -> str | None:
+        """Why there was none, if there was none."""
+        wait = self._wait
         try:
-            if cause := conditions.bad_moment(despite_pause=self._trial.spares_a_repair):
-                return self._without_trial(cause)
-            runner = self._plan_for(self._trial.settle(call))
-            self._forget_plans()
-            return runner or run_stock
-        except trial.OutOfTime as error:
-            cause = self._give_up(str(error))
-        except trial.Postponed as error:
-            cause = str(error)
-            self._wait.postponements += 1
-            if self._wait.postponements >= _EAGER_RETRIES:
-                self._wait.until = timer.clock() + _RETRY_SECONDS
+            if cause := conditions.bad_moment(despite_pause=self._contest.spares_a_repair):
+                return cause
+            trial.run(self._contest, call, is_live=is_live)
+            wait.until = timer.clock() + REST_SECONDS
+            return None
+        except conditions.Postponed as error:
+            wait.postponements += 1
+            if wait.postponements >= _EAGER_RETRIES or isinstance(error, conditions.OutOfTime):
+                wait.until = timer.clock() + _RETRY_SECONDS
+            return str(error)
         except Exception as error:
-            cause = self._give_up(log.summary(error))
+            wait.until, cause = math.inf, log.summary(error)
             if not devices.is_out_of_memory(error):
-                log.warn_once("trial", "a trial at %s broke off (%s)", site, cause)
-        if (spent := timer.clock() - start) > _NOTICEABLE_SECONDS:
-            self._wait.wasted_seconds += spent
-        if self._wait.wasted_seconds > _MAX_WASTED_SECONDS:
-            seconds = self._wait.wasted_seconds
-            log.warn_once(
-                "trial", "spent %.1f s on a trial at %s, and gave up: %s", seconds, site, cause
-            )
-            self._give_up(cause)
-        return self._without_trial(cause)
+                log.warn_once(
+                    "trial", "a trial at %s broke off (%s)", self._contest.key.site, cause
+                )
+            return cause
 
-    def _without_trial(self, cause: str) -> Runner:
-        site = self._trial.key.site
-        log.debug_once((site, cause), "no trial at %s: %s", site, cause)
-        return self._meanwhile
-
-    def _give_up(self, cause: str) -> str:
-        self._wait.until = math.inf
-        self._forget_plans()
-        return cause
+    def _count_waste(self, seconds: float, cause: str) -> None:
+        wait, site = self._wait, self._contest.key.site
+        if seconds > _NOTICEABLE_SECONDS:
+            wait.wasted_seconds += seconds
+        if wait.wasted_seconds > _MAX_WASTED_SECONDS:
+            message = "spent %.1f s on a trial at %s, and gave up: %s"
+            log.warn_once("trial", message, wait.wasted_seconds, site, cause)
+            wait.until = math.inf

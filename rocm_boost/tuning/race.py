@@ -1,103 +1,140 @@
-"""Time several candidates on one call, and name the winner."""
+"""Times several ways of making a call in turns, and compares them despite noise.
+
+Other work on the GPU only ever adds time. So a sample near the best of its kind is *calm*, and two
+ways are compared over the rounds in which both were.
+"""
 
 from __future__ import annotations
 
 import math
+import random
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Generic, TypeVar
 
-from rocm_boost.hardware.devices import Device
 from rocm_boost.tuning import timer
-from rocm_boost.tuning.results import Candidate
+from rocm_boost.tuning.timer import Sample, Sampler
 
-MARGIN = 1.05
-"""How much faster than the incumbent a challenger must be, beyond the noise."""
-MAX_ROUNDS = 9
+Lane = TypeVar("Lane", bound=Hashable)
+
+MIN_SECONDS = 0.6
+"""Longer than most bursts of other work. A race inside one burst could look calm throughout."""
+_MAX_SECONDS = 3.0
+_MAX_ROUNDS = 200
 _SAMPLE_SECONDS = 0.003  # Shorter samples measure mostly the wait for the GPU.
-_SLOW_SECONDS = 0.1  # Calls this long hardly vary, so two rounds tell the order.
-_STALL_SECONDS = 1.0
+_MAX_REPEATS = 256
+_CALM = 1.2
+"""A card's own clock speed moves by less, as it warms up or reaches its power limit."""
+_MIN_CALM_SHARE = 0.9
+_CALM_ROUNDS, _NOISY_ROUNDS = 6, 12
+_STEADY = 1.04
+_LONG_SECONDS = 2.0
+"""A call this long averages over the bursts by itself."""
 
 
-class Race:
-    def __init__(
-        self,
-        runners: Mapping[Candidate, Callable[[], object]],
-        incumbent: Candidate,
-        device: Device,
-        announce: Callable[[Sequence[Candidate]], None],
+def fewest_rounds(seconds: float) -> int:
+    """For calls of this length, if every round gives the same ratios."""
+    return 2 if seconds >= _LONG_SECONDS else 4
+
+
+class Race(Generic[Lane]):
+    def __init__(self, rivals: Mapping[Lane, Lane]) -> None:
+        """`rivals` says what each challenger is compared with."""
+        self._rivals = rivals
+        self._samples: dict[Lane, list[Sample]] = {lane: [] for lane in (*rivals.values(), *rivals)}
+
+    def run(
+        self, samplers: Mapping[Lane, Sampler], announce: Callable[[Lane], None], limit: float
     ) -> None:
-        """`announce` is told which candidates are about to run, before they do."""
-        self._runners, self._incumbent = runners, incumbent
-        self._device, self._announce = device, announce
-        self._samples: dict[Candidate, list[float]] = {candidate: [] for candidate in runners}
-        self.running = incumbent
+        """`announce` precedes each sample. After `limit` seconds, noise prolongs it no further."""
 
-    def run(self, deadline: float) -> Candidate:
-        """Interleave warm runners until the order is clear, and return the one to use."""
-        remaining = list(self._runners)
-        self._announce([self._incumbent])
-        first = self._sample(self._incumbent, 1)
-        is_slow = first >= _SLOW_SECONDS
-        repeats = min(32, math.ceil(_SAMPLE_SECONDS / max(first, 1e-6)))
-        if is_slow:
-            self._samples[self._incumbent].append(first)
-        else:
-            self._announce(remaining)
-        for rounds in range(1, MAX_ROUNDS + 1):
-            start = timer.clock()
-            for candidate in remaining:
-                if len(self._samples[candidate]) < rounds:
-                    if (
-                        is_slow
-                    ):  # A user may kill a long race, and then only one candidate is blamed.
-                        self._announce([candidate])
-                    self._samples[candidate].append(self._sample(candidate, repeats))
-            is_enough = rounds >= (2 if is_slow else 3)
-            # A long compilation must not leave the verdict to one sample of a quick call.
-            now = timer.clock()
-            if now >= deadline and (is_enough or now - start >= _STALL_SECONDS):
-                break
-            if is_enough:
-                remaining = [candidate for candidate in remaining if self._has_a_chance(candidate)]
-                if self._is_clear(remaining):
-                    break
-            remaining.reverse()  # A card that warms up or throttles must not favour one place.
-        winners = [candidate for candidate in remaining if self._beats_incumbent(candidate)]
-        return min(winners, key=self.seconds, default=self._incumbent)
+        def take(lane: Lane, repeats: int) -> Sample:
+            announce(lane)
+            return samplers[lane](repeats)
 
-    def seconds(self, candidate: Candidate) -> float:
-        return statistics.median(self._samples[candidate])
+        order, shuffle = list(self._samples), random.Random(0).shuffle
+        best = {lane: take(lane, 1).seconds for lane in dict.fromkeys(self._rivals.values())}
+        start = timer.clock()
+        for rounds in range(1, _MAX_ROUNDS + 1):
+            # As many repeats as the rival has, so that waiting for the GPU weighs alike on both.
+            repeats = {lane: _repeats(best[self._rivals.get(lane, lane)]) for lane in order}
+            for lane in order:
+                self._samples[lane].append(take(lane, repeats[lane]))
+            best = {lane: min(best[lane], self._samples[lane][-1].seconds) for lane in best}
+            if rounds % 2:  # A card that warms up or throttles must not favour one place.
+                order.reverse()
+            else:  # Nor may bursts that come at a steady beat.
+                shuffle(order)
+            if self._is_enough(rounds, timer.clock() - start, limit, max(best.values())):
+                return
 
-    def _sample(self, candidate: Candidate, repeats: int) -> float:
-        self.running = candidate
-        return timer.sample(self._runners[candidate], self._device, repeats)
+    def seconds(self, lane: Lane) -> float:
+        times = self._times(lane)
+        limit = min(times) * _CALM
+        return statistics.median(time for time in times if time <= limit)
 
-    def _spread(self, candidate: Candidate) -> tuple[float, float]:
-        """The fastest and slowest sample, leaving out a quarter at each end as outliers."""
-        samples = sorted(self._samples[candidate])
-        if len(samples) == 1:
-            return samples[0] / MARGIN, samples[0] * MARGIN
-        outliers = len(samples) // 4
-        return samples[outliers], samples[-1 - outliers]
+    def speed(self, challenger: Lane) -> float:
+        """Its speed as a multiple of its rival's."""
+        ratios = self._ratios(challenger)
+        calm = [ratios[turn] for turn in self._calm(challenger)]
+        # Over all rounds too, or a way that is only sometimes fast would pass for a fast one.
+        usual = sum(self._times(self._rivals[challenger])) / sum(self._times(challenger))
+        best = self.seconds(self._rivals[challenger]) / self.seconds(challenger)
+        return min(statistics.median(calm or [best]), max(statistics.median(ratios), usual))
 
-    def _beats_incumbent(self, candidate: Candidate) -> bool:
-        return self._spread(candidate)[1] * MARGIN < self._spread(self._incumbent)[0]
+    def added_python(self, challenger: Lane) -> float:
+        """The Python that it takes beyond its rival's, as a share of its rival's whole time."""
+        rival = self._rivals[challenger]
+        ours, theirs = (
+            min(sample.python_seconds for sample in self._samples[lane])
+            for lane in (challenger, rival)
+        )
+        return (ours - theirs) / self.seconds(rival)
 
-    def _has_a_chance(self, candidate: Candidate) -> bool:
-        if candidate == self._incumbent:
-            return True
-        best = self._spread(candidate)[0]
-        if best * MARGIN > self._spread(self._incumbent)[1]:
-            return False
-        return not any(
-            self._beats_incumbent(other) and self._spread(other)[1] < best
-            for other in self._runners
+    @property
+    def was_quiet(self) -> bool:
+        """Whether nothing else seems to have used the GPU meanwhile."""
+        rounds = min(map(len, self._samples.values()))
+        return self._is_steady() or self._calm_rounds() >= max(
+            _CALM_ROUNDS, rounds * _MIN_CALM_SHARE
         )
 
-    def _is_clear(self, remaining: list[Candidate]) -> bool:
-        challengers = [candidate for candidate in remaining if candidate != self._incumbent]
-        if not all(self._beats_incumbent(candidate) for candidate in challengers):
+    def _is_enough(self, rounds: int, seconds: float, limit: float, call_seconds: float) -> bool:
+        if seconds < MIN_SECONDS or rounds < fewest_rounds(call_seconds):
             return False
-        # Between winners this close, it does not matter which is first.
-        edges = [edge for candidate in challengers for edge in self._spread(candidate)]
-        return len(challengers) < 2 or max(edges) <= min(edges) * MARGIN
+        if self.was_quiet or seconds >= limit:
+            return True
+        if call_seconds >= _LONG_SECONDS:
+            return rounds >= _CALM_ROUNDS // 2
+        is_clear = self._calm_rounds() >= _CALM_ROUNDS or seconds >= _MAX_SECONDS
+        return is_clear and rounds >= _NOISY_ROUNDS
+
+    def _is_steady(self) -> bool:
+        return all(
+            len(self._calm(lane)) == len(ratios) and max(ratios) <= min(ratios) * _STEADY
+            for lane, ratios in zip(self._rivals, map(self._ratios, self._rivals), strict=True)
+        )
+
+    def _calm_rounds(self) -> int:
+        return min(len(self._calm(lane)) for lane in self._rivals)
+
+    def _times(self, lane: Lane) -> list[float]:
+        return [max(sample.seconds, 1e-9) for sample in self._samples[lane]]
+
+    def _ratios(self, challenger: Lane) -> list[float]:
+        pairs = zip(self._times(self._rivals[challenger]), self._times(challenger), strict=True)
+        return [theirs / ours for theirs, ours in pairs]
+
+    def _calm(self, challenger: Lane) -> Sequence[int]:
+        """The rounds in which both it and its rival were calm."""
+        both = self._times(challenger), self._times(self._rivals[challenger])
+        limits = [min(times) * _CALM for times in both]
+        return [
+            turn
+            for turn, (ours, theirs) in enumerate(zip(*both, strict=True))
+            if ours <= limits[0] and theirs <= limits[1]
+        ]
+
+
+def _repeats(seconds: float) -> int:
+    return min(_MAX_REPEATS, math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)))

@@ -1,81 +1,27 @@
-"""The file that keeps results between processes."""
+"""The folder that keeps results between processes.
+
+Each stack has a file of its own, so a program never reads the results of other cards or versions.
+Format 1 kept them all in `results.json`. That file is left as it is, and a stack's results are
+copied from it when they are first needed.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import time
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from rocm_boost import log
 from rocm_boost.state import process
-from rocm_boost.tuning import results
-from rocm_boost.tuning.results import BadResults, Key, Result
+from rocm_boost.tuning import files, locks, results
+from rocm_boost.tuning.files import StoreError
+from rocm_boost.tuning.results import Key, Result, Stack
 
 _LOCK_SECONDS = 10  # Writers hold the lock for milliseconds.
-_REPLACE_TRIES = 10
 
-
-class StoreError(Exception):
-    """The store could not be read or written. The message names the file and the cause."""
-
-
-def read_file(path: Path) -> list[Result]:
-    return _parse(path, _read_bytes(path))
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(results.MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise StoreError(f"cannot read {path}: {_cause(error)}") from error
-
-
-def _parse(path: Path, data: bytes) -> list[Result]:
-    try:
-        return results.loads(data)
-    except BadResults as error:
-        raise StoreError(f"cannot use {path}: {error}") from None
-
-
-def write_file(path: Path, entries: Iterable[Result], *, draft: Path | None = None) -> bytes:
-    """Replace the file in one step, so that a reader or a crash never meets half of it."""
-    draft = draft or path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    try:
-        if _is_read_only(path):  # Renaming would succeed: it needs permission on the folder alone.
-            raise PermissionError("it is read-only")
-        data = results.dumps(entries).encode()
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        _replace(draft, path)
-    except (OSError, ValueError) as error:
-        if os.path.isfile(draft):
-            draft.unlink()
-        raise StoreError(f"cannot write {path}: {_cause(error)}") from error
-    return data
-
-
-def _is_read_only(path: Path) -> bool:
-    return path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
-
-
-def _replace(draft: Path, path: Path) -> None:
-    for _ in range(_REPLACE_TRIES):
-        try:
-            draft.replace(path)
-        except PermissionError:  # Windows refuses while a reader has the file open.
-            time.sleep(0.02)
-        else:
-            return
-    draft.replace(path)
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
+Results = dict[Key, Result]
 
 
 class Store:
@@ -83,87 +29,150 @@ class Store:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self._saved: dict[Key, Result] | None = None
-        self._unsaved: dict[Key, Result] = {}
-        self._parsed: tuple[bytes | None, dict[Key, Result]] = (None, {})
+        self._saved: dict[Stack, Results] = {}
+        self._unsaved: defaultdict[Stack, Results] = defaultdict(dict)
+        self._outdated: set[Stack] = set()
+        self._from_format_1: dict[Stack, Results] = {}
+        self._parsed: dict[Path, tuple[bytes, Results]] = {}
         self._patience = _LOCK_SECONDS
 
     @property
     def path(self) -> Path:
         if self.folder is None:
             raise StoreError("there is no home folder to keep results in; set ROCM_BOOST_HOME")
-        return self.folder / "results.json"
+        return self.folder / "results"
 
-    def load(self) -> dict[Key, Result]:
-        if self.folder is None or not os.path.lexists(self.path):
-            return {}
-        data, (known, found) = _read_bytes(self.path), self._parsed
-        if data != known:  # Parsing costs a hundred times more than reading.
-            found = {result.key: result for result in _parse(self.path, data)}
-            self._parsed = (data, found)
-        return dict(found)
+    def file_of(self, stack: Stack) -> Path:
+        return self.path / f"{results.digest(stack)}.json"
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[Path]:
-        """Yield the file's path, while no other writer is at work."""
-        from filelock import FileLock
+    def every_file(self) -> list[Path]:
+        """Those that exist. A result in a later one replaces the same in an earlier one."""
+        if self.folder is None:
+            return []
+        paths = (self._format_1_file, *sorted(self.path.glob("*.json")))
+        return [path for path in paths if os.path.lexists(path)]
 
-        path = self.path
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock"), timeout=self._patience):
-                yield path
-        except (OSError, ValueError, NotImplementedError) as error:
-            if isinstance(error, TimeoutError):  # Its holder is suspended: wait for it only once.
-                self._patience = 0
-            raise StoreError(f"cannot write {path}: {_cause(error)}") from error
+    def load(self) -> Results:
+        """The results of every stack."""
+        return {key: r for path in self.every_file() for key, r in self._read(path).items()}
 
     def update(self, entries: Iterable[Result]) -> None:
         """Add results, or replace those with the same key. An unreadable file is left alone."""
-        with self.locked() as path:
-            merged = self.load() | {result.key: result for result in entries}
-            # One draft name for all writers, so that killed ones leave no litter.
-            data = write_file(path, merged.values(), draft=path.with_suffix(".tmp"))
-        self._saved, self._parsed = merged, (data, merged)
+        by_stack: defaultdict[Stack, Results] = defaultdict(dict)
+        for result in entries:
+            by_stack[result.key.stack][result.key] = result
+        with self.locked() as is_alone:
+            for stack, new in by_stack.items():
+                self._write(stack, self._read(self.file_of(stack)) | new, is_alone)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[bool]:
+        """Keep other writers out. Yields False if those on other machines cannot be."""
+        path = self.path
+        with contextlib.ExitStack() as stack:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                works = stack.enter_context(locks.held(path.with_suffix(".lock"), self._patience))
+                if not works and (local := locks.temporary_folder()):
+                    name = f"rocm-boost-{results.digest(str(path))}.lock"
+                    stack.enter_context(locks.held(local / name, self._patience))
+            except (OSError, ValueError, locks.Busy) as error:
+                if isinstance(error, locks.Busy):  # Its holder is suspended: wait only once.
+                    self._patience = 0
+                raise files.cannot_write(path, error) from error
+            yield works
 
     def check_writable(self) -> None:
         """Raise StoreError if `update` could not work, without writing anything."""
         path = self.path
-        nearest = next((folder for folder in path.parents if os.path.lexists(folder)), path.parent)
+        nearest = next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
         if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
             raise StoreError(f"cannot write {path}: {nearest} is not a writable folder")
-        if _is_read_only(path):
-            raise StoreError(f"cannot write {path}: it is read-only")
+        for file in filter(files.is_read_only, path.glob("*.json")):
+            raise StoreError(f"cannot write {file}: it is read-only")
 
-    def all(self) -> dict[Key, Result]:
-        if self._saved is None:
-            self.refresh()
-        return (self._saved or {}) | self._unsaved
+    def all(self) -> Results:
+        """For reports. It reads every file, so a program's calls never wait for it."""
+        found: Results = {}
+        for path in self.every_file():
+            with _warning():
+                found |= self._read(path)
+        return found | {key: r for kept in self._unsaved.values() for key, r in kept.items()}
+
+    def of(self, stack: Stack) -> Mapping[Key, Result]:
+        if stack not in self._saved or stack in self._outdated:
+            self._outdated.discard(stack)
+            self._saved.setdefault(stack, {})
+            with _warning():
+                if self.folder is not None:
+                    older = self._saved[stack] = self._migrate(stack)
+                    self._saved[stack] = older | self._read(self.file_of(stack))
+        saved, unsaved = self._saved[stack], self._unsaved.get(stack)
+        return saved | unsaved if unsaved else saved
 
     def get(self, key: Key) -> Result | None:
-        if self._saved is None:
-            self.refresh()
-        return self._unsaved.get(key) or (self._saved or {}).get(key)
+        return self.of(key.stack).get(key)
 
     def refresh(self) -> None:
         """Pick up what other processes have stored."""
-        try:
-            self._saved = self.load()
-        except Exception as error:
-            self._saved = self._saved or {}
-            _warn(error)
+        self._outdated.update(self._saved)
 
     def put(self, result: Result) -> None:
-        try:
+        unsaved = self._unsaved[result.key.stack]
+        unsaved[result.key] = result
+        with _warning():
             self.update([result])
-            self._unsaved.pop(result.key, None)
-        except Exception as error:
-            self._unsaved[result.key] = result
-            _warn(error)
+            del unsaved[result.key]
+
+    @property
+    def _format_1_file(self) -> Path:
+        return self.path.with_suffix(".json")
+
+    def _read(self, path: Path) -> Results:
+        if not os.path.lexists(path):
+            return {}
+        data, (known, found) = files.read_bytes(path), self._parsed.get(path, (None, {}))
+        if data != known:  # Parsing costs a hundred times more than reading.
+            found = {result.key: result for result in files.parse(path, data)}
+            self._parsed[path] = (data, found)
+        return found
+
+    def _write(self, stack: Stack, kept: Results, is_alone: bool) -> None:
+        path = self.file_of(stack)
+        # One draft name for all writers, so that killed ones leave no litter.
+        data = files.write(
+            path, kept.values(), draft=path.with_suffix(".tmp") if is_alone else None
+        )
+        self._parsed[path] = (data, kept)
+        self._outdated.add(stack)
+
+    def _migrate(self, stack: Stack) -> Results:
+        """Copy the stack's format 1 results to its file. Returns those that could not be."""
+        if stack in self._from_format_1:
+            return self._from_format_1[stack]
+        self._from_format_1[stack] = {}
+        source, receipt = self._format_1_file, self.file_of(stack).with_suffix(".migrated")
+        with _warning("It is ignored"), contextlib.suppress(OSError):
+            # An older release may still be adding to it.
+            version = f"{source.stat().st_size} {source.stat().st_mtime_ns}".encode()
+            if not (receipt.exists() and receipt.read_bytes() == version):
+                older = {result.key: result for result in files.read(source, stack)}
+                self._from_format_1[stack] = older
+                with contextlib.suppress(StoreError), self.locked() as is_alone:
+                    if older:
+                        self._write(stack, older | self._read(self.file_of(stack)), is_alone)
+                    receipt.write_bytes(version)
+        return self._from_format_1[stack]
 
 
-def _warn(error: Exception) -> None:
-    log.warn_once("store", "%s. New trial results will last only as long as this process", error)
+@contextlib.contextmanager
+def _warning(
+    outcome: str = "New trial results will last only as long as this process",
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warn_once(("store", outcome), "%s. %s", error, outcome)
 
 
 def default_folder(home: str | None) -> Path | None:

@@ -1,15 +1,54 @@
-"""What a trial needs of a call, whatever its kind."""
+"""What a trial needs of a call and of its spec, whatever their kind."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
+
+from rocm_boost.hardware.devices import Device
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Runner = Callable[[Any], Any]
 """Takes a call, and makes it in one particular way."""
+
+
+@dataclass(frozen=True)
+class TrialSpec(abc.ABC):
+    device: Device
+    _: KW_ONLY
+    replayed: bool = False
+    """The call is for a graph, which will replay it without its Python."""
+
+    @property
+    @abc.abstractmethod
+    def example(self) -> str:
+        """The exact sizes, for a person to read."""
+
+    @property
+    @abc.abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """The fields that differ between calls of one shape class. Their names are stored."""
+
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int:
+        """Roughly the memory of its inputs and output."""
+
+    @property
+    def work(self) -> int:
+        """Any measure that grows as the call's time does."""
+        return math.prod(self.sizes.values())
+
+    def resized(self, name: str, value: int) -> TrialSpec:
+        """With another value for one of `sizes`."""
+        changes: dict[str, Any] = {name: value}
+        return dataclasses.replace(self, **changes)
 
 
 class TrialCall:
@@ -22,7 +61,14 @@ class TrialCall:
         raise NotImplementedError
 
     def inputs(self) -> Sequence[Tensor]:
-        """The tensors that hold its data. A trial waits while any is all zeros or not finite."""
+        """The tensors that hold its data. If any is all zeros or not finite, a trial ignores it."""
+        raise NotImplementedError
+
+    def seeded(self, sizes: Mapping[str, int]) -> TrialCall:
+        """A call of the same layout at these sizes, on new tensors of seeded random numbers.
+
+        This call's own tensors may hold anything, since only their layout is read.
+        """
         raise NotImplementedError
 
     def on_scratch_output(self) -> TrialCall:
@@ -33,9 +79,9 @@ class TrialCall:
         """The tensor that making this call produced, given what it returned."""
         return returned
 
-    def race_bytes(self) -> int:
-        """The memory that a race takes beyond what the stock call needs anyway."""
-        return 2 * sum(tensor.nbytes for tensor in self.inputs())
+    def like_stock(self, plan: Runner) -> Runner:
+        """`plan`, with its output laid out as the stock call's. It runs once for each signature."""
+        return plan
 
     def slice_if_oversized(self, free_bytes: int) -> TrialCall | None:
         """Part of the call to check candidates on, if the stock call cannot fit in memory."""

@@ -9,7 +9,7 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from rocm_boost import installed
-from rocm_boost.tuning import results
+from rocm_boost.tuning import formats, results
 from tests.rig.boost import BY_NAME, boosted, no_limits
 from tests.rig.scripted_trial import REAL_KERNEL
 
@@ -275,7 +275,7 @@ def test_stored_values_are_held_to_the_patchs_limits(scripted, boost_home, param
         scripted.call()
         (result,) = scripted.stored()
     edited = results.Result(result.key, results.Candidate.of("chunking", parameters))
-    (boost_home / "results.json").write_text(results.dumps([edited]))
+    (boost_home / "results.json").write_text(formats.dumps([edited]))
     with boosted() as boost:
         scripted.assert_right(scripted.call())
         assert (scripted.ran, len(boost.warnings)) == ([], 1)

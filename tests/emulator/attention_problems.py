@@ -5,6 +5,7 @@ import functools
 import torch
 
 from rocm_boost.ops import attention, tiles
+from rocm_boost.ops.attention_checks import MAX_HEAD_DIM, MIN_HEAD_DIM
 from tests.emulator.problem import Problem, random_tensors, round_up
 
 _FAR = 10**6
@@ -13,7 +14,7 @@ _FAR = 10**6
 def settings(family, *, dtype, first_dim, spare_columns=0):
     """The first tile at `first_dim`. Then each row's tiles, near the widest head dim they serve."""
     row = functools.partial(tiles.attention_tiles, family, fp16=dtype == torch.float16)
-    widest = {row(dim): dim for dim in range(attention.MIN_HEAD_DIM, attention.MAX_HEAD_DIM + 1)}
+    widest = {row(dim): dim for dim in range(MIN_HEAD_DIM, MAX_HEAD_DIM + 1)}
     every = [(dim - spare_columns, tile) for shipped, dim in widest.items() for tile in shipped]
     pairs = dict.fromkeys([(first_dim, row(first_dim)[0]), *every])
     return [{"dtype": dtype, "dim": dim, "tile": tile} for dim, tile in pairs]

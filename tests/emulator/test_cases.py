@@ -5,7 +5,8 @@ import ast
 import pytest
 import torch
 
-from rocm_boost.ops import attention, tiles
+from rocm_boost.ops import tiles
+from rocm_boost.ops.attention_checks import MAX_HEAD_DIM, MIN_HEAD_DIM
 from tests import rig
 from tests.emulator.card import Card
 from tests.emulator.cases import CASES
@@ -37,7 +38,7 @@ def test_every_kernel_has_a_case():
 
 @pytest.mark.parametrize("family", ["RDNA 3", "RDNA 3.5", "RDNA 4"])
 def test_the_settings_hold_every_shipped_tile(family):
-    dims = range(attention.MIN_HEAD_DIM, attention.MAX_HEAD_DIM + 1)
+    dims = range(MIN_HEAD_DIM, MAX_HEAD_DIM + 1)
     for name in ("dense-attention", "packed-attention"):
         settings = CASES[name].settings(family)
         # A tile counts for a head dim if it is emulated at one with the same candidates.

@@ -51,7 +51,11 @@ class Machine:
         )
 
     def stream(self, index=None):
-        return SimpleNamespace(synchronize=lambda: self.synchronized.append(index))
+        return SimpleNamespace(synchronize=lambda: self.synchronize(index))
+
+    def synchronize(self, index):
+        assert not self.capturing, "a capture would be ruined"
+        self.synchronized.append(index)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from diffusers.models import attention_dispatch
 
 from rocm_boost.calls.sdpa.call import SdpaCall
 from rocm_boost.ops import attention, chunked
-from rocm_boost.tuning import sizes, store, timer
+from rocm_boost.tuning import pending, race, sizes, store, timer
 from tests.rig.rocm_torch import rocm_torch
 
 REAL_KERNEL = attention.attention
@@ -24,12 +24,43 @@ def quick_kernel(query, key, value, **_):
     return exact(query, key, value).to(query.dtype)
 
 
+def _tensors(arguments):
+    return [each for each in arguments if isinstance(each, torch.Tensor)]
+
+
+class ScriptedGraph:
+    """Stands in for `torch.cuda.CUDAGraph`. A replay takes the GPU's time, and no Python's."""
+
+    def __init__(self, scripted):
+        self._scripted, self.seconds = scripted, 0.0
+
+    def capture_begin(self, **_):
+        self._scripted.graphs.append(self)
+        self._scripted.machine.capturing = True
+
+    def capture_end(self):
+        self._scripted.machine.capturing = False
+
+    def replay(self):
+        self._scripted.enqueue(self.seconds)
+
+    def pool(self):
+        return None
+
+
 class ScriptedTrial:
-    """Each way of running a call takes `seconds[way]`, and its output passes `faults[way]`."""
+    """A way of making a call takes `python[way]` to launch, and then `seconds[way]` on the GPU.
+
+    Its output passes `faults[way]`. `pace` may scale the seconds by the way, queries and keys.
+    """
 
     def __init__(self, monkeypatch):
         self.now = 0.0
         self.seconds = {"stock": 1e-2, "kernel": 1e-2, "chunking": 1e-2, "kv-layout": 1e-2}
+        self.python = {}
+        self.pace = lambda way, queries, keys: 1
+        self.graphs = []
+        self._idle_at = 0.0
         self.faults = {}
         self.ran = []
         self.kernel = quick_kernel
@@ -39,6 +70,7 @@ class ScriptedTrial:
     def running(self, *cards):
         patch = self._monkeypatch.setattr
         patch(timer, "clock", lambda: self.now)
+        patch(race, "MIN_SECONDS", 0.0)  # Every call is real work for the CPU.
         patch(sizes, "MIN_FLOPS", 1e6)
         patch(tempfile, "tempdir", tempfile.mkdtemp())  # Keeps the card's lock to this test.
         patch(attention, "attention", self._clocked("kernel", self._kernel))
@@ -47,8 +79,27 @@ class ScriptedTrial:
         sdpa = SdpaCall.sdpa
         stock, copied = self._clocked("stock", sdpa), self._clocked("kv-layout", sdpa)
         patch(SdpaCall, "sdpa", lambda c, q, *kv: (stock if q is c.query else copied)(c, q, *kv))
+        patch(torch.cuda, "CUDAGraph", lambda: ScriptedGraph(self))
+        patch(torch.cuda, "default_stream", lambda _: None)
+        patch(torch.cuda, "stream", lambda _: contextlib.nullcontext())
         with rocm_torch(*cards or ["gfx1100"]) as self.machine:
+            synchronize = self.machine.synchronize
+            self.machine.synchronize = lambda index: (synchronize(index), self._wait())
             yield self
+
+    def _wait(self):
+        self.now = max(self.now, self._idle_at)
+
+    def enqueue(self, seconds):
+        if self.machine.capturing and self.graphs:
+            self.graphs[-1].seconds += seconds
+        else:
+            self._idle_at = max(self.now, self._idle_at) + seconds
+
+    def rest(self):
+        """Let enough time pass for a class's next trial."""
+        self._wait()
+        self.now += pending.REST_SECONDS + 1
 
     def _kernel(self, *args, **kwargs):
         return self.kernel(*args, **kwargs)
@@ -57,7 +108,10 @@ class ScriptedTrial:
         def run(*args, **kwargs):
             self.ran.append(way)
             seconds = self.seconds.get(way, 1e-2)
-            self.now += seconds() if callable(seconds) else seconds
+            query, key = args[0].inputs()[:2] if way == "unfused" else _tensors(args)[:2]
+            self.now += self.python.get(way, 0)
+            pace = self.pace(way, query.size(-2), key.size(-2))
+            self.enqueue(pace * (seconds() if callable(seconds) else seconds))
             return self.faults.get(way, lambda output: output)(function(*args, **kwargs))
 
         return run

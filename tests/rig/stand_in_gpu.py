@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from rocm_boost.bench import stopwatch, workbench
-from rocm_boost.tuning import sizes
+from rocm_boost.tuning import race, sizes
 from tests.rig.boost import BY_NAME
 from tests.rig.rocm_torch import rocm_torch
 
@@ -27,6 +27,7 @@ def stand_in_gpu(*cards, hip="7.1.0"):
             mock.patch.object(workbench, "torch_name", return_value="cpu"),
             mock.patch.object(stopwatch, "_PROBE_SIDE", 16),
             mock.patch.object(sizes, "MIN_FLOPS", 1e5),
+            mock.patch.multiple(race, MIN_SECONDS=0, _MAX_SECONDS=0),
         ):
             yield machine
 

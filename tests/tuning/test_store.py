@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rocm_boost.tuning import results, store
-from rocm_boost.tuning.results import STOCK, BadResults, Candidate
+from rocm_boost.tuning import files, formats, store
+from rocm_boost.tuning.formats import BadResults
+from rocm_boost.tuning.results import STOCK, Candidate
 from tests.rig.boost import boosted
 
 FIXTURE = Path(__file__).with_name("format-1.json")
-SAMPLES = results.loads(FIXTURE.read_bytes())
+SAMPLES = formats.loads(FIXTURE.read_bytes())
 
 
 def test_format_1_opens_whole_and_is_written_back_the_same():
@@ -23,19 +24,19 @@ def test_format_1_opens_whole_and_is_written_back_the_same():
     assert won.choice == Candidate.of("chunking", {"rows": 512})
     assert (won.key.stack.arch, won.ms(STOCK), won.ms(won.choice)) == ("gfx1151", 30.0, 10.0)
     assert (lost.choice, unfinished.choice) == (STOCK, None)
-    assert json.loads(results.dumps(SAMPLES)) == json.loads(FIXTURE.read_bytes())
+    assert json.loads(formats.dumps(SAMPLES)) == json.loads(FIXTURE.read_bytes())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_it_reads_files_as_editors_save_them(encoding):
-    assert results.loads(FIXTURE.read_text().replace("\n", "\r\n").encode(encoding)) == SAMPLES
+    assert formats.loads(FIXTURE.read_text().replace("\n", "\r\n").encode(encoding)) == SAMPLES
 
 
 BAD_FILES = {
     "not JSON": b'{"format": 1, "resu',
     "newer rocm-boost": b'{"format": 2, "results": {}}',
     "nested too deeply": b"[" * 200_000,
-    "larger than": b" " * (results.MAX_BYTES + 1),
+    "larger than": b" " * (formats.MAX_BYTES + 1),
     "'format' is missing": b"[]",
     "'note' is not a known field": b'{"format": 1, "results": [], "note": 1}',
     "result 1: 'ms' is out of range": FIXTURE.read_bytes().replace(b"30.0", b"NaN"),
@@ -92,9 +93,9 @@ def test_a_folder_that_cannot_be_made_stops_only_storing(scripted, boost_home):
 WRITER = """
 import dataclasses, sys
 from pathlib import Path
-from rocm_boost.tuning import store
+from rocm_boost.tuning import files, formats, store
 fixture, folder, name, count = sys.argv[1:]
-sample = store.read_file(Path(fixture))[0]
+sample = files.read(Path(fixture))[0]
 for number in range(int(count)):
     key = sample.key._replace(size=f"{name} {number}")
     store.Store(Path(folder)).update([dataclasses.replace(sample, key=key)])
@@ -149,20 +150,20 @@ def test_any_edit_is_either_refused_or_kept_exactly(data):
     owner, name = places[data.draw(st.integers(0, len(places) - 1))]
     owner[name] = data.draw(JSON)
     try:
-        loaded = results.loads(json.dumps(document).encode())
+        loaded = formats.loads(json.dumps(document).encode())
     except BadResults:
         return
-    assert json.loads(results.dumps(loaded)) == document
+    assert json.loads(formats.dumps(loaded)) == document
 
 
 @given(st.binary())
 def test_noise_is_refused(data):
     with pytest.raises(BadResults):
-        results.loads(data)
+        formats.loads(data)
 
 
 def test_what_could_not_be_read_back_is_never_written(tmp_path):
     broken = dataclasses.replace(SAMPLES[0], example="two\nlines")
-    with pytest.raises(store.StoreError, match="cannot write"):
+    with pytest.raises(files.StoreError, match="cannot write"):
         store.Store(tmp_path).update([broken])
     assert not (tmp_path / "results.json").exists()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost.dispatch.call import Call, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from rocm_boost.calls.seeds import Seeds
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class KernelArguments:
     and `num_warps`. Launches of one signature share a plan, so `describe` may read nothing else."""
     constants: tuple[str, ...]
     describe: Callable[[Launch], Spec]
+    seeded: Callable[[Launch, Mapping[str, int], Seeds], Launch]
+    """Given its spec's `sizes`, the same launch on tensors of its own."""
+    strides: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The tensors that `seeded` replaces, each with the arguments that hold its strides."""
     optional: tuple[str, ...] = ()
     """More constants, which some releases lack."""
     needs: tuple[str, ...] = ()
@@ -72,22 +78,30 @@ class Launch(Call):
     def inputs(self) -> list[Tensor]:
         return self.pick(self.arguments.inputs)
 
+    def seeded(self, sizes: Mapping[str, int]) -> Launch:
+        from rocm_boost.calls.seeds import Seeds
+
+        return self.arguments.seeded(self, sizes, Seeds(self[self.arguments.output].device))
+
     def on_scratch_output(self) -> Launch:
         name = self.arguments.output
         scratch = self[name].new_empty_strided(self[name].shape, self[name].stride()).zero_()
-        args, kwargs = list(self.args), dict(self.kwargs)
-        if name in kwargs:
-            kwargs[name] = scratch
-        else:
-            args[self.positions[name]] = scratch
-        return Launch(self.arguments, self.kernel, self.positions, self.grid, args, kwargs)
+        return self.replacing({name: scratch}, self.grid)
+
+    def replacing(self, values: Mapping[str, Any], grid: Any) -> Launch:
+        """With other arguments. Those that hold a new tensor's strides follow it."""
+        args, kwargs, changes = list(self.args), dict(self.kwargs), dict(values)
+        for name in values.keys() & self.arguments.strides.keys():
+            changes.update(zip(self.arguments.strides[name], values[name].stride(), strict=False))
+        for name in changes.keys() & self.positions.keys():  # Older releases lack some strides.
+            if self.positions[name] < len(args):
+                args[self.positions[name]] = changes[name]
+            else:
+                kwargs[name] = changes[name]
+        return Launch(self.arguments, self.kernel, self.positions, grid, args, kwargs)
 
     def output(self, returned: Any) -> Any:
         return self[self.arguments.output]
-
-    def race_bytes(self) -> int:
-        output: Tensor = self[self.arguments.output]
-        return 2 * output.size(0) * output.stride(0) * output.element_size()
 
 
 def tritons_getitem(kernel: Any) -> object:

@@ -15,13 +15,14 @@ from typing import Any
 from rocm_boost.calls.launch.call import KernelArguments, Launch, start, tritons_getitem
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.patching.swaps import Moved, Swaps, find
+from rocm_boost.tuning.conditions import is_replayed
 
 
 def intercept(
     module: ModuleType, name: str, arguments: KernelArguments, swaps: Swaps, dispatcher: Dispatcher
 ) -> None:
     names = argument_names(module, name)
-    wanted = {arguments.output, *arguments.inputs, *arguments.shaped}
+    wanted = {arguments.output, *arguments.inputs, *arguments.shaped, *arguments.strides}
     if missing := sorted(wanted.union(arguments.constants, arguments.needs) - set(names)):
         raise Moved(f"{name} no longer takes {', '.join(missing)}")
     swaps.attribute(module, name, functools.partial(_proxy, arguments, names, dispatcher))
@@ -71,12 +72,12 @@ def _proxy(
                 kwargs.get("num_warps"),
                 None if callable(grid) else grid,
             )
-            is_declined = signature in declined
+            is_declined = signature in declined  # As an outline, for a kernel that notes none.
         except (TypeError, AttributeError, KeyError):
             is_declined = True  # Not arguments that we know. Triton copes, or says why not.
         if not is_declined:
             call = Launch(arguments, kernel, positions, grid, args, kwargs)
-            if plan := plan_for(call, signature, outline):
+            if plan := plan_for(call, (signature, is_replayed()), outline or signature):
                 return plan(call)
         if type(kernel).__getitem__ is getitem:  # What `start` would do, less one call.
             return kernel.run(*args, **kwargs, grid=grid, warmup=False)

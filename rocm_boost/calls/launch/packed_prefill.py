@@ -5,17 +5,22 @@ from __future__ import annotations
 import inspect
 import math
 import re
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rocm_boost.calls.launch import specs
+from rocm_boost.calls.launch import batches, specs
 from rocm_boost.calls.launch.call import KernelArguments, Launch
 from rocm_boost.calls.launch.intercept import argument_names, intercept
 from rocm_boost.calls.launch.specs import PackedPrefillSpec
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.patching.swaps import Swaps, find
 
+if TYPE_CHECKING:
+    from rocm_boost.calls.seeds import Seeds
+
 MARKER = r"\b_fwd_kernel\["
+_TENSORS = ("Q", "K", "V", "Out")
 # Every argument that we understand. Any other may change the result.
 _PLAIN_ATTENTION = re.compile(
     r"[QKV]|Out|Sinks|sm_scale|B_Start_Loc|B_Seqlen|kv_group_num|Lk|stride_[qkvo](bs|h)"
@@ -69,8 +74,22 @@ def install(
         optional=("SLIDING_WINDOW_Q", "SLIDING_WINDOW_K", "USE_SINKS"),
         needs=("sm_scale", "B_Start_Loc", "B_Seqlen"),
         describe=describe,
+        seeded=_seeded,
+        strides={n: (f"stride_{n[0].lower()}bs", f"stride_{n[0].lower()}h") for n in _TENSORS},
     )
     intercept(module, "_fwd_kernel", arguments, swaps, dispatcher)
+
+
+def _seeded(launch: Launch, sizes: Mapping[str, int], seeds: Seeds) -> Launch:
+    counts = batches.lengths(sizes)
+    values = {
+        **{name: seeds.with_rows(launch[name], sizes["tokens"]) for name in ("K", "V", "Out")},
+        "Q": seeds.queries(launch["Q"], sizes["tokens"], launch["sm_scale"]),
+        "B_Start_Loc": seeds.integers(batches.starts(counts)[:-1], launch["B_Start_Loc"]),
+        "B_Seqlen": seeds.integers(counts, launch["B_Seqlen"]),
+    }
+    blocks = -(-sizes["longest"] // launch["BLOCK_M"])
+    return launch.replacing(values, (len(counts), launch.grid[1], blocks))
 
 
 def _names_used(function: Any) -> set[str]:

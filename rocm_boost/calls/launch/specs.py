@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,10 +43,30 @@ class PrefillSpec(Spec):
 
     @property
     def size(self) -> str | None:
-        flops = 4 * self.tokens * self.longest * self.heads * self.head_dim
-        if flops < sizes.MIN_FLOPS or self.longest <= sizes.MAX_DECODE_TOKENS:
-            return None
-        return sizes.of_sequences(self.sequences, self.longest)
+        if self.longest <= sizes.MAX_DECODE_TOKENS:
+            # Only the GPU knows how much cache it reads, so the Python may be all of its time.
+            return sizes.of_decode(self.sequences, self.longest) if self.replayed else None
+        flops = 4 * self.work * self.heads * self.head_dim
+        repays = sizes.repays_a_trial(flops=flops, replayed=self.replayed)
+        return sizes.of_sequences(self.sequences, self.longest) if repays else None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"longest": self.longest, "tokens": self.tokens, "sequences": self.sequences}
+
+    @property
+    def work(self) -> int:
+        return self.tokens * self.longest
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.tokens * (self.heads + 2 * self.kv_heads) * self.head_dim
+
+    def resized(self, name: str, value: int) -> PrefillSpec:
+        """The count of tokens is kept to what so many sequences of such a length can hold."""
+        longest, tokens, sequences = {**self.sizes, name: value}.values()
+        tokens = min(max(tokens, longest + sequences - 1), longest * sequences)
+        return dataclasses.replace(self, longest=longest, tokens=tokens, sequences=sequences)
 
     @property
     def example(self) -> str:
@@ -94,6 +115,10 @@ class W4a16Spec(MatmulSpec):
     def shape(self) -> str:
         groups = self.group_size and f"groups of {self.group_size}"
         return words.listed(super().shape, groups, self.zero_points and "zero points")
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.n * self.k // 2
 
 
 def query_fields(query: Any, kv_heads: int) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from rocm_boost.calls import context
 from rocm_boost.calls.linear.spec import LinearSpec
+from rocm_boost.calls.seeds import Seeds
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.call import Call
 from rocm_boost.dispatch.dispatcher import Dispatcher
@@ -26,14 +27,13 @@ class LinearCall(Call):
     bias: Tensor | None
     dispatcher: Dispatcher
     hosts_path: HostsPath
-    compiled: bool
 
     def describe(self) -> LinearSpec:
         x, weight, bias = self.x, self.weight, self.bias
         reason = why_unsupported(x, weight, bias) or self.hosts_path(x, weight, bias)
         sizes = (0, 0, 0) if reason else (x.numel() // x.size(-1), weight.size(0), weight.size(1))
         about = (x.get_device(), x.dtype, sizes, bias is not None)
-        return spec_of(self.dispatcher, *about, unsupported=reason, compiled=self.compiled)
+        return spec_of(self.dispatcher, *about, unsupported=reason)
 
     def stock(self) -> Tensor:
         return torch.nn.functional.linear(self.x, self.weight, self.bias)
@@ -41,8 +41,14 @@ class LinearCall(Call):
     def inputs(self) -> tuple[Tensor, Tensor]:
         return self.x, self.weight
 
-    def race_bytes(self) -> int:
-        return 2 * self.x.nbytes // self.x.size(-1) * self.weight.size(0)
+    def seeded(self, sizes: Mapping[str, int]) -> LinearCall:
+        seeds, depth = Seeds(self.x.device), self.x.size(-1)
+        return replace(
+            self,
+            x=seeds.with_rows(self.x.view(-1, depth), sizes["m"]),
+            weight=seeds.like(self.weight, std=depth**-0.5),
+            bias=None if self.bias is None else seeds.like(self.bias),
+        )
 
 
 def spec_of(
@@ -53,7 +59,6 @@ def spec_of(
     bias: bool,
     *,
     unsupported: str | None = None,
-    compiled: bool,
 ) -> LinearSpec:
     if dispatcher.is_batch_invariant():  # The backend, and aiter's kernel, change with M.
         unsupported = "batch-invariant mode"
@@ -64,7 +69,6 @@ def spec_of(
         bias,
         dispatcher.site.forbids("aiter"),
         unsupported=unsupported,
-        compiled=compiled,
     )
 
 

@@ -9,13 +9,15 @@ from torch import Tensor
 from rocm_boost.calls import context
 from rocm_boost.calls.linear.call import HostsPath, LinearCall
 from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.tuning.conditions import is_replayed
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 """Takes the input, the weight and the bias. If it returns None, the caller makes the stock call."""
 
 
-def eager_route(dispatcher: Dispatcher, hosts_path: HostsPath, *, compiled: bool = False) -> Route:
-    declined, plan_for = dispatcher.declined, dispatcher.plan_for
+def eager_route(dispatcher: Dispatcher, hosts_path: HostsPath, *, for_graph: bool = False) -> Route:
+    """`for_graph` is for calls that will be captured, which eager ones must not decline by size."""
+    declined, plan_for = set() if for_graph else dispatcher.declined, dispatcher.plan_for
     plain, restriction_of = context.PLAIN, context.restriction
     is_any_autocast_on = context.is_any_autocast_on
 
@@ -38,11 +40,11 @@ def eager_route(dispatcher: Dispatcher, hosts_path: HostsPath, *, compiled: bool
                 weight.device,
                 x.is_contiguous() and weight.is_contiguous(),
                 is_any_autocast_on() and context.autocast_dtype(x),
-                compiled,
+                is_replayed(),
             )
         except (AttributeError, RuntimeError, TypeError):
             return None  # Not tensors that we know. The stock call copes, or says why not.
-        call = LinearCall(x, weight, bias, dispatcher, hosts_path, compiled)
+        call = LinearCall(x, weight, bias, dispatcher, hosts_path)
         plan = plan_for(call, signature, outline)
         return None if plan is None else plan(call)  # type: ignore[no-any-return,unused-ignore]
 

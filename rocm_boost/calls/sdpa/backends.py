@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_SWITCHES = {
+    SDPBackend.MATH: torch._C._get_math_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: torch._C._get_flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch._C._get_mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch._C._get_cudnn_sdp_enabled,
+}
 
 
 def backend_is_chosen() -> bool:
@@ -48,3 +55,15 @@ def math_backend() -> AbstractContextManager[object]:
     """A context in which SDPA takes no fused kernel."""
     # Dynamo knows torch's own context, and cannot follow a lock.
     return sdpa_kernel(SDPBackend.MATH) if torch.compiler.is_compiling() else _shared
+
+
+def switches() -> int:
+    """The backends that are on, as one number, which a compiled graph can hold."""
+    return sum(is_on() << bit for bit, is_on in enumerate(_SWITCHES.values()))
+
+
+def switched_to(wanted: int) -> AbstractContextManager[object]:
+    if wanted == switches():
+        return nullcontext()
+    chosen = [backend for bit, backend in enumerate(_SWITCHES) if wanted >> bit & 1]
+    return _shared if chosen == [SDPBackend.MATH] else sdpa_kernel(chosen)

@@ -17,6 +17,7 @@ from rocm_boost.calls.sdpa import rescue
 from rocm_boost.calls.sdpa.backends import backend_is_chosen, math_backend
 from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, below_the_site, by_shortcut, kernels_of_ours
+from rocm_boost.calls.seeds import Seeds, query_std
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.call import Call
 from rocm_boost.hardware import devices
@@ -62,6 +63,7 @@ class SdpaCall(Call):
     unknown: Mapping[str, Any] | None = None
     """Keywords of a later torch, which only SDPA itself can honour."""
     compiled: bool = False
+    """The call comes through our op in a compiled graph."""
     # What `preflight` has found. `oversized` is None unless the free memory has decided.
     may_need_rescue: bool = False
     cannot_launch: bool = False
@@ -173,7 +175,6 @@ class SdpaCall(Call):
         fields: dict[str, Any] = {
             "dtype": dtype_name(context.autocast_dtype(query) or query.dtype),
             "head_dim": head_dim,
-            "compiled": self.compiled,
             "may_need_rescue": self.may_need_rescue,
             "cannot_launch": self.cannot_launch,
             "oversized": bool(self.oversized),
@@ -195,11 +196,12 @@ class SdpaCall(Call):
             observed=recorded or self.is_replaced,
             **fields,
         )
-        if spec.observed or not (spec.size and device.is_gpu):
+        has_a_class = dataclasses.replace(spec, replayed=True).size  # In a graph, at least.
+        if spec.observed or not (has_a_class and device.is_gpu):
             return spec
         backend = self.backend()
         # A class of its own, or a "no" from a call that fitted would leave this one to run out.
-        may_ask = backend == "math" and not self.compiled and not devices.is_capturing()
+        may_ask = backend == "math" and not devices.is_capturing()
         if may_ask and self.slice_if_oversized(devices.free_memory(device.index)):
             backend += ", which cannot fit"
         return dataclasses.replace(spec, backend=backend)
@@ -224,9 +226,23 @@ class SdpaCall(Call):
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.query, self.key, self.value
 
-    def race_bytes(self) -> int:
-        """Two outputs, and copies of the inputs."""
-        return self.query.element_size() * (3 * self.query.numel() + 2 * self.key.numel())
+    def seeded(self, sizes: Mapping[str, int]) -> SdpaCall:
+        """Sizes that are not given stay as they are."""
+        batch, heads, queries, head_dim = self.query.shape
+        own = {"batch": batch, "queries": queries, "keys": self.key.size(2)}
+        batch, queries, keys = {**own, **sizes}.values()
+        seeds, mask = Seeds(self.query.device), self.mask
+        std = query_std(self.scale, head_dim)
+        query = seeds.like(self.query, (batch, heads, queries, head_dim), std)
+        shape = (batch, self.key.size(1), keys, head_dim)
+        key, value = (seeds.like(tensor, shape) for tensor in (self.key, self.value))
+        if mask is not None:
+            whole = (batch, heads, queries, keys)[4 - mask.ndim :]
+            pairs = zip(mask.shape, whole, strict=True)
+            mask = seeds.like(mask, [1 if given == 1 else size for given, size in pairs])
+            if mask.dtype == torch.bool:  # A row that sees no key has no right answer.
+                mask[..., :1].fill_(True)
+        return dataclasses.replace(self, query=query, key=key, value=value, mask=mask)
 
     def slice_if_oversized(self, free_bytes: int) -> SdpaCall | None:
         needed = self.math_bytes()
@@ -244,12 +260,6 @@ class SdpaCall(Call):
         group = self.query.size(1) // self.key.size(1)
         query = self.query[:1, : _SAMPLE_KV_HEADS * group, :_SAMPLE_ROWS]
         key, value = (tensor[:1, :_SAMPLE_KV_HEADS] for tensor in (self.key, self.value))
-        if conditions.is_paused():  # A host profiles with dummy data, which can hide any fault.
-            generator = torch.Generator(query.device).manual_seed(0)
-            query, key, value = (
-                torch.empty_like(tensor).normal_(generator=generator)
-                for tensor in (query, key, value)
-            )
         return dataclasses.replace(self, query=query, key=key, value=value)
 
 

@@ -1,7 +1,8 @@
 """SDPA under `torch.compile`.
 
-Tracing only decides whether to put our custom op in the graph. The op routes each call when it
-runs, so no length is baked in, and no cached graph can outlive a kill switch.
+Tracing only decides whether to put our custom op in the graph, by a trial if need be. The op routes
+each call when it runs, as eager code does, so no length is baked in, and no cached graph can
+outlive a kill switch.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_boost.calls import context
-from rocm_boost.calls.sdpa.backends import backend_is_chosen, math_backend
+from rocm_boost.calls import context, tracing
+from rocm_boost.calls.sdpa.backends import backend_is_chosen, switched_to, switches
 from rocm_boost.calls.sdpa.call import UNKNOWN_KEYWORD, SdpaCall, is_regular, math_bytes
 from rocm_boost.calls.sdpa.eager import eager_route
 from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT, launch_failures
-from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.calls.sdpa.spec import UNBOUNDED, SdpaSpec
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, as_decided
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.decision import PatchKind
@@ -30,6 +31,9 @@ from rocm_boost.hardware import devices
 from rocm_boost.ops.launch_check import PROBE_TOKENS, backend_for
 from rocm_boost.ops.layout import laid_out_like
 from rocm_boost.state import process
+from rocm_boost.tuning import conditions
+
+_NOTHING = contextlib.nullcontext()
 
 
 def route_traced(
@@ -67,7 +71,9 @@ def route_traced(
         None if regular and not dropout_p else restriction or "dropout, or an unusual shape",
     )
     oversized = can_be_one_op and _may_not_fit(site, query, key, value, bool(enable_gqa), about)
-    is_wanted, is_repair = _who_may_take(site, oversized, *about)
+    if regular and can_be_one_op:
+        tracing.note(query, key, value, attn_mask)
+    is_wanted, is_repair, for_graph = _who_may_take(site, oversized, *about)
     if not (is_repair or (is_wanted and can_be_one_op)):
         return None
     call = SdpaCall(
@@ -87,8 +93,10 @@ def route_traced(
         return call.unfused(rows=None)
     # SDPA also takes a tensor or a NumPy number, and a custom op does not.
     options = (bool(is_causal), None if scale is None else float(scale), bool(enable_gqa))
-    for_math = (oversized, oversized and _is_backend_chosen())
-    output: Tensor = _attention(*call.inputs(), call.mask, *options, site, *for_math)
+    backends = _chosen_backends()
+    output: Tensor = _attention(
+        *call.inputs(), call.mask, *options, site, oversized, backends, for_graph
+    )
     return output
 
 
@@ -137,24 +145,42 @@ def _room_for_math(
 
 
 @context.traced_as_constant
-def _is_backend_chosen() -> bool:
-    return backend_is_chosen()
+def _chosen_backends() -> int | None:
+    return switches() if backend_is_chosen() else None
 
 
 @context.traced_as_constant
 def _who_may_take(
     site: str, oversized: bool, where: torch.device, dtype: torch.dtype, *about: Any
-) -> tuple[bool, bool]:
-    """Whether any patch may, and whether a repair must. Dynamo cannot compare a `PatchKind`."""
+) -> tuple[bool, bool, bool]:
+    """Whether any patch may, whether a repair must, and whether the compiler will capture the call.
+
+    Dynamo cannot compare a `PatchKind`.
+    """
+    dispatcher = process.dispatchers[site]
 
     def describe() -> SdpaSpec:
         spec = _describe(where, dtype, *about)
-        may_help = process.dispatchers[site].can_rescue(spec.device)
-        fails = may_help and launch_failures(spec.device, where, dtype)
-        return dataclasses.replace(spec, cannot_launch=bool(fails), oversized=oversized)
+        fails = dispatcher.can_rescue(spec.device) and launch_failures(spec.device, where, dtype)
+        spec = dataclasses.replace(spec, cannot_launch=bool(fails), oversized=oversized)
+        return _at_its_largest(spec, *traced.layouts[:3]) if traced.layouts else spec
 
-    kind = process.dispatchers[site].when_tracing(describe)
-    return kind is not None, kind is PatchKind.REPAIR
+    def template() -> SdpaCall:
+        spec = describe()
+        query, key, value, *masks = (layout.blank() for layout in traced.layouts)
+        options = (next(iter(masks), None), 0.0, spec.causal, None, spec.heads != spec.kv_heads)
+        return SdpaCall(query, key, value, *options, None, SDPA).cast()
+
+    with tracing.noted() as traced:
+        known = template if traced.layouts else None
+        kind = as_decided(dispatcher.when_tracing, describe, known, is_fixed=traced.is_fixed)
+    return kind is not None, kind is PatchKind.REPAIR, traced.is_replayed
+
+
+def _at_its_largest(spec: SdpaSpec, *layouts: tracing.Layout) -> SdpaSpec:
+    queries, keys = (each.shape[2] if each.is_fixed[2] else UNBOUNDED for each in layouts[:2])
+    strided = any(each.strides[2] != spec.head_dim for each in layouts)
+    return dataclasses.replace(spec, queries=queries, keys=keys, strided=strided)
 
 
 def _describe(
@@ -179,13 +205,12 @@ def _describe(
         causal=causal,
         unsupported=unsupported,
         backend_is_chosen=backend_is_chosen(),
-        compiled=True,
     )
 
 
 @functools.cache
-def _route_at(site: str) -> Callable[..., Tensor | None]:
-    return eager_route(process.dispatchers[site], compiled=True)
+def _route_at(site: str, for_graph: bool) -> Callable[..., Tensor | None]:
+    return eager_route(process.dispatchers[site], compiled=True, for_graph=for_graph)
 
 
 # `custom_op` asks `inspect` for this file's module. Without this entry in its cache, it would look
@@ -204,12 +229,16 @@ def _attention(
     grouped: bool,
     site: str,
     replaces_math: bool = False,
-    math_is_chosen: bool = False,
+    backends: int | None = None,
+    for_graph: bool = False,
 ) -> Tensor:
     arguments = (query, key, value, mask, 0.0, causal, scale, grouped)
-    # The compiler drops the program's own `sdpa_kernel`.
-    with math_backend() if math_is_chosen else contextlib.nullcontext():
-        output = _route_at(site)(SDPA, *arguments)
+    with (
+        # The compiler drops the program's own `sdpa_kernel`.
+        _NOTHING if backends is None else switched_to(backends),
+        conditions.warm_up_for_graph() if for_graph else _NOTHING,
+    ):
+        output = _route_at(site, for_graph)(SDPA, *arguments)
         if output is None:
             output = as_decided(SdpaCall(*arguments, None, SDPA).stock)
     # The compiler was promised these strides, which are the stock kernel's.
@@ -229,7 +258,8 @@ def _empty_output(
     grouped: bool,
     site: str,
     replaces_math: bool = False,
-    math_is_chosen: bool = False,
+    backends: int | None = None,
+    for_graph: bool = False,
 ) -> Tensor:
     others = [(*t.shape[:-3], 1) if grouped else t.shape[:-2] for t in (key, value)]
     leading = torch.broadcast_shapes(query.shape[:-2], *others)  # type: ignore[no-untyped-call]

@@ -21,6 +21,7 @@ from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa
 from rocm_boost.dispatch.dispatcher import UNDECIDED, Dispatcher
 from rocm_boost.hardware import devices
+from rocm_boost.tuning.conditions import is_replayed
 from rocm_boost.tuning.sizes import MAX_DECODE_TOKENS
 
 
@@ -42,14 +43,17 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
     site_restriction: str | None = None,
     *,
     compiled: bool = False,
+    for_graph: bool = False,
     in_torch: bool = False,
 ) -> Callable[..., Tensor | None]:
     """The route takes SDPA and its arguments. If it returns None, the caller makes the stock call.
 
     `site_restriction` is why no speed-up may take the calls that come this way, if none may.
+    `for_graph` is for calls that will be captured, which eager ones must not decline by size.
     `in_torch` is for `torch.sdpa`, which cannot tell a host's opt-in backend from a program's call.
     """
-    declined, plans, thread = dispatcher.declined, dispatcher.plans, stock.thread
+    declined = set() if for_graph else dispatcher.declined
+    plans, thread = dispatcher.plans, stock.thread
     plain, restriction_of, by_shortcut = context.PLAIN, context.restriction, stock.by_shortcut
     is_any_autocast_on, has_torch_site = context.is_any_autocast_on, stock.kernels_of_ours
     flash, efficient = torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled
@@ -108,6 +112,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                         cudnn(),
                         function is SDPA,
                         compiled,
+                        is_replayed(),
                         *priorities(),
                     )
                 elif isinstance(query, Tensor):  # Only a repair can apply, and it asks less.

@@ -44,13 +44,21 @@ class SdpaSpec(Spec):
 
     @property
     def size(self) -> str | None:
-        flops = 4 * self.batch * self.heads * self.queries * self.keys * self.head_dim
-        if flops < sizes.MIN_FLOPS or self.queries <= sizes.MAX_DECODE_TOKENS:
-            return None
+        if self.is_decode_step:
+            if not sizes.repays_a_trial(decode_bytes=self.nbytes, replayed=self.replayed):
+                return None
+            lengths = sizes.of_decode(self.batch, self.queries, self.keys)
+        else:
+            flops = 4 * self.heads * self.head_dim * self.work
+            if not sizes.repays_a_trial(flops=flops, replayed=self.replayed):
+                return None
+            lengths = words.listed(
+                sizes.of_sequences(self.batch, self.queries),
+                2 * self.keys < self.queries and "fewer keys",
+                self.keys > 2 * self.queries and "more keys",
+            )
         return words.listed(
-            sizes.of_sequences(self.batch, self.queries),
-            2 * self.keys < self.queries and "fewer keys",
-            self.keys > 2 * self.queries and "more keys",
+            lengths,
             self.strided and "strided",
             self.backend_is_chosen and "backend chosen",
             f"against {self.backend}",
@@ -59,3 +67,16 @@ class SdpaSpec(Spec):
     @property
     def example(self) -> str:
         return f"{self.batch} x {self.queries} queries, {self.keys} keys"
+
+    @property
+    def is_decode_step(self) -> bool:
+        return self.queries <= sizes.MAX_DECODE_TOKENS
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"queries": self.queries, "keys": self.keys, "batch": self.batch}
+
+    @property
+    def nbytes(self) -> int:
+        rows = self.heads * self.queries + self.kv_heads * self.keys
+        return 4 * self.batch * rows * self.head_dim  # Two tensors of each size, in 16 bits.

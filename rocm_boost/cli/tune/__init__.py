@@ -9,7 +9,7 @@ from rocm_boost import console, runtime
 from rocm_boost.bench import workbench
 from rocm_boost.cli.tune import search, transfer
 from rocm_boost.settings import Settings
-from rocm_boost.tuning.store import StoreError
+from rocm_boost.tuning.files import StoreError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

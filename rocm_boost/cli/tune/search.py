@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from rocm_boost import console, installed, settings
 from rocm_boost.cli.tune import relay, summary
 from rocm_boost.hardware.devices import Device
 from rocm_boost.report import measurements, probe
 from rocm_boost.settings import Settings
-from rocm_boost.tuning import conditions, results, store
+from rocm_boost.tuning import conditions, crashes, store
 from rocm_boost.tuning.results import Key, Result
 
 EXAMPLES = (sys.executable, "-m", "rocm_boost.cli.tune.examples")
@@ -42,6 +42,7 @@ def run(command: Sequence[str], user: Settings) -> int:
     kept = store.current()
     kept.update([])  # A store that cannot keep the results must show before the search.
     before = kept.load()
+    crashed = {key for key, result in before.items() if crashes.suspect(result)}
     variables = {settings.TUNING: "1"}
     if user.home:  # A relative one would follow the command into another folder.
         variables[f"{settings.PREFIX}HOME"] = str(kept.folder)
@@ -55,8 +56,7 @@ def run(command: Sequence[str], user: Settings) -> int:
         return ending.status
 
     if ending.signalled:
-        _withdraw_attempts(gpus, before)
-    kept.refresh()
+        _withdraw_attempts(gpus, crashed)
     found = [r for key, r in kept.all().items() if r != before.get(key, Result(key))]
     if found:
         text = summary.table(found, before)
@@ -70,17 +70,13 @@ def run(command: Sequence[str], user: Settings) -> int:
     return ending.status
 
 
-def _withdraw_attempts(gpus: Sequence[Device], before: Mapping[Key, Result]) -> None:
+def _withdraw_attempts(gpus: Sequence[Device], crashed: Collection[Key]) -> None:
     """A candidate that was running when the user stopped the search must not count as a crash."""
-    kept = store.current()
     for gpu in gpus:
         with conditions.sole_use(gpu) as alone:
-            kept.refresh()
-            for result in kept.all().values() if alone else ():
-                is_new = result.key.stack.gpu == gpu.name and result != before.get(result.key)
-                if is_new and result.running:
-                    ended = tuple(t for t in result.timings if t.outcome != results.RUNNING)
-                    kept.put(dataclasses.replace(result, timings=ended))
+            for key in store.current().all() if alone else ():
+                if key.stack.gpu == gpu.name and key not in crashed:
+                    crashes.withdraw(key)
 
 
 def _run_examples(variables: dict[str, str]) -> relay.Ending:

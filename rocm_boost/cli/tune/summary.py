@@ -45,7 +45,7 @@ def _rows(result: Result, earlier: Result | None) -> Iterator[str]:
         *(f"{ms:.3f}" if ms else "-" for ms in (before, after)),
         f"{before / after:.2f}x" if before and after else "-",
     )
-    first, *rest = wrap(f"{result.key.shape}, {result.key.size}", "  ", _LABEL_WIDTH)
+    first, *rest = wrap(result.key.label, "  ", _LABEL_WIDTH)
     yield first.ljust(_LABEL_WIDTH) + figures
     yield from rest
     notes = [f"now: {result.choice}" if result.choice else "not finished"]

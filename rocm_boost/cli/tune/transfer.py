@@ -12,26 +12,27 @@ from rocm_boost.dispatch.site import VARIABLES_SITE
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patches import PATCHES
 from rocm_boost.report import measurements
-from rocm_boost.tuning import store
+from rocm_boost.tuning import files, store
+from rocm_boost.tuning.files import StoreError
 from rocm_boost.tuning.results import STOCK, Candidate, Result
-from rocm_boost.tuning.store import StoreError
 
 
 def export(path: Path) -> str:
     kept = store.current()
     # The file is replaced by renaming, which would put it in place of a link or a device.
     target = Path(os.path.realpath(path))
-    if kept.folder and target == Path(os.path.realpath(kept.path)):
+    own = kept.folder and Path(os.path.realpath(kept.path))
+    if own and (target.parent == own or target in (own, own.with_suffix(".json"))):
         raise StoreError(f"cannot export to {path}: that is the store itself")
     if os.path.exists(path) and not os.path.isfile(path):
         raise StoreError(f"cannot export to {path}: it is not a regular file")
     found = kept.load()
-    store.write_file(target, found.values())
+    files.write(target, found.values())
     return f"Exported {_count(len(found))} to {path}."
 
 
 def import_(path: Path, find_gpus: Callable[[], Sequence[Device]]) -> str:
-    offered = store.read_file(path)
+    offered = files.read(path)
     for number, result in enumerate(offered, 1):
         if cause := _invalid(result):
             raise StoreError(f"cannot use {path}: result {number}: {cause}")
@@ -58,17 +59,29 @@ def import_(path: Path, find_gpus: Callable[[], Sequence[Device]]) -> str:
 
 def reset() -> str:
     kept = store.current()
-    if kept.folder is None or not os.path.lexists(kept.path):
+    if not kept.every_file():
         return "Nothing is stored."
-    with kept.locked() as path:
+    removed, lines = set(), []
+    with kept.locked():
         try:
-            found = kept.load()
-        except StoreError as problem:
-            names = (path.with_name(f"results.set-aside-{n}.json") for n in itertools.count(1))
-            aside = path.rename(next(name for name in names if not os.path.lexists(name)))
-            return f"Set the store aside as {aside} ({problem})."
-        store.write_file(path, [])
-    return f"Removed {_count(len(found))} from {path}."
+            for path in kept.every_file():
+                try:
+                    removed |= {result.key for result in files.read(path)}
+                except StoreError as problem:
+                    lines.append(f"Set a file aside as {_set_aside(path, kept.path)} ({problem}).")
+                else:
+                    path.unlink()
+            for pattern in ("*.running", "*.migrated"):
+                for path in kept.path.glob(pattern):
+                    path.unlink()
+        except OSError as error:
+            raise files.cannot_write(path, error) from error
+    return "\n".join([*lines, f"Removed {_count(len(removed))} from {kept.path}."])
+
+
+def _set_aside(path: Path, folder: Path) -> Path:
+    names = (folder.with_name(f"results.set-aside-{n}.json") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def is_unreadable() -> bool:

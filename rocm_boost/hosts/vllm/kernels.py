@@ -21,7 +21,7 @@ from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
 from rocm_boost.hardware.architectures import RDNA3_PLUS
-from rocm_boost.hosts.vllm import defaults, launchers
+from rocm_boost.hosts.vllm import defaults, launchers, seeded
 from rocm_boost.patching.swaps import Swaps, find
 
 _PAST_THE_WINDOW = ("USE_PER_SEQ_CAUSAL", "USE_MM_PREFIX", "USE_R_SWA")
@@ -39,6 +39,9 @@ def _intercept_text_prefill(module: ModuleType, swaps: Swaps, dispatcher: Dispat
         constants=("BLOCK_M", "BLOCK_N", "BLOCK_SIZE", "SLIDING_WINDOW", "num_queries_per_kv"),
         optional=("USE_FP8", "CAUSAL"),
         describe=functools.partial(_describe_text_prefill, dispatcher),
+        seeded=seeded.text_prefill,
+        strides=seeded.TEXT_PREFILL_STRIDES,
+        needs=("B_Start_Loc", "sm_scale"),
         outline=launchers.noted_outline,
     )
     intercept(module, "_fwd_kernel", arguments, swaps, dispatcher)
@@ -76,6 +79,9 @@ def _intercept_unified(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher)
         constants=("BLOCK_M", "BLOCK_Q", "TILE_SIZE", "SLIDING_WINDOW", "num_seqs"),
         optional=("USE_FP8", "USE_TD", "USE_QQ_BIAS", "USE_CAUSAL", *_PAST_THE_WINDOW),
         describe=functools.partial(_describe_unified, module, dispatcher),
+        seeded=seeded.unified,
+        strides=seeded.UNIFIED_STRIDES,
+        needs=("query_start_len_ptr", "scale"),
         outline=launchers.noted_outline,
     )
     split = hasattr(module, "kernel_unified_attention_2d")
@@ -119,8 +125,10 @@ def _intercept_w4a16(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -
         output="c_ptr",
         shaped=("a_ptr", "c_ptr", "b_ptr"),
         constants=("BLOCK_M", "BLOCK_N", "BLOCK_K", "group_size", "HAS_ZP"),
-        needs=("M", "N", "K"),
+        needs=("M", "N", "K", "scales_ptr", "zp_ptr"),
         describe=functools.partial(_describe_w4a16, dispatcher),
+        seeded=seeded.w4a16,
+        strides=seeded.W4A16_STRIDES,
     )
     intercept(module, "_triton_w4a16_skinny_fmt_kernel", arguments, swaps, dispatcher)
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from rocm_boost import import_hook, settings
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
+from rocm_boost.hosts._common import also_inside, capture_site, while_active
 from rocm_boost.patches import trial_pause, worker_settings
 from rocm_boost.patching.swaps import Factory, Swaps
 from rocm_boost.tuning import conditions
@@ -74,20 +74,25 @@ def _read_arriving_variables(module: ModuleType, swaps: Swaps, dispatcher: Dispa
     swaps.attribute(module, "update_environment_variables", wrap, by_name=True)
 
 
+_paused = functools.partial(conditions.paused, "vLLM is profiling memory")
+
+
 def _pause_while_profiling(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+    swaps.attribute(module, "memory_profiling", also_inside(_paused, dispatcher), by_name=True)
+
+
+def _pause_while_sizing_the_cache(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+    """After profiling, later releases capture throwaway graphs to measure their memory."""
+
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
-        @contextlib.contextmanager
-        def memory_profiling(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with contextlib.ExitStack() as stack:
-                if dispatcher.is_active:
-                    dispatcher.count_use()
-                    stack.enter_context(conditions.paused("vLLM is profiling memory"))
-                yield stack.enter_context(stock(*args, **kwargs))
+        def determine_available_memory(*args: Any, **kwargs: Any) -> Any:
+            with while_active(_paused, dispatcher):
+                return stock(*args, **kwargs)
 
-        return memory_profiling
+        return determine_available_memory
 
-    swaps.attribute(module, "memory_profiling", wrap, by_name=True)
+    swaps.attribute(module, "Worker.determine_available_memory", wrap)
 
 
 SITES = (
@@ -119,4 +124,12 @@ SITES = (
         r"def memory_profiling\(",
         _pause_while_profiling,
     ),
+    Site(
+        "vllm.cache-sizing",
+        trial_pause.PATCH,
+        ("vllm.v1.worker.gpu_worker",),
+        r"def determine_available_memory\(",
+        _pause_while_sizing_the_cache,
+    ),
+    capture_site("vllm.graph-capture", "vllm.distributed.parallel_state"),
 )

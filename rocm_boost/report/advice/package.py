@@ -72,7 +72,7 @@ def missed_repairs(findings: Findings) -> Iterator[Advice]:
 def unusable_store(findings: Findings) -> Iterator[Advice]:
     path, error = findings.measured["path"], findings.measured["error"]
     if error and (path or any(map(conditions.are_on, findings.machine.gpus))):
-        mend = "Move that file away, or point" if path else "Point"
+        mend = "Move it away, or point" if path else "Point"
         yield Advice(
             "store",
             f"Trials are repeated in every process: {error}.",

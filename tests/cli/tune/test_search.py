@@ -13,7 +13,7 @@ from rocm_boost.cli.tune import search
 from rocm_boost.hardware.devices import Device
 from rocm_boost.report import probe
 from rocm_boost.settings import Settings
-from rocm_boost.tuning import results, store
+from rocm_boost.tuning import formats, results, store
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Stack, Timing
 from tests import rig
 
@@ -91,7 +91,7 @@ def test_the_built_in_search_outlives_a_candidate_that_crashes(boost_home):
 def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
     attempt = Timing(Candidate("kv-layout"), results.RUNNING)
     unfinished = Result(FOUND.key._replace(size="another size"), None, (attempt,))
-    stored = results.dumps([FOUND, unfinished])
+    stored = formats.dumps([FOUND, unfinished])
     process = start("--", sys.executable, "-c", LISTENER, stored, home=boost_home)
     try:
         assert process.stdout.readline() == "ready\n"

@@ -9,7 +9,7 @@ import pytest
 from rocm_boost import cli, installed
 from rocm_boost.cli.tune import search
 from rocm_boost.hardware.devices import Device
-from rocm_boost.tuning import results, store
+from rocm_boost.tuning import files, formats, results, store
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Stack, Timing
 from tests import rig
 
@@ -59,13 +59,13 @@ def test_export_reset_and_import_need_no_torch(kept, file):
     assert "Removed 1 result" in done.stdout
     assert "Imported 1 result" in done.stdout
     assert "torch is not installed" in done.stderr
-    assert list(kept.load().values()) == store.read_file(file) == [result()]
+    assert list(kept.load().values()) == files.read(file) == [result()]
     assert str(kept.folder) not in file.read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_import_takes_a_file_as_editors_save_it(tune, kept, file, encoding):
-    text = json.dumps(json.loads(results.dumps([result()])), indent=2, ensure_ascii=False)
+    text = json.dumps(json.loads(formats.dumps([result()])), indent=2, ensure_ascii=False)
     file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     tune("--import", file)
     assert list(kept.load().values()) == [result()]
@@ -81,7 +81,7 @@ def test_import_counts_what_applies_and_loses_nothing(tune, kept, file, monkeypa
     ]
     kept.update(own)
     foreign = result(card=dataclasses.replace(CARD, simulated_arch="gfx1151"))
-    store.write_file(file, [result("settled"), result("crash"), result("new"), foreign])
+    files.write(file, [result("settled"), result("crash"), result("new"), foreign])
     said = tune("--import", file)
     assert "Imported 3 results" in said
     assert "3 of 4" in said
@@ -92,13 +92,13 @@ def test_import_counts_what_applies_and_loses_nothing(tune, kept, file, monkeypa
 
 
 def with_a_good_one(bad):
-    return results.dumps([result("good"), bad])
+    return formats.dumps([result("good"), bad])
 
 
 REFUSED = {
     "not JSON": "{",
     "nested too deeply": "[" * 200_000,
-    "larger than": " " * (results.MAX_BYTES + 1),
+    "larger than": " " * (formats.MAX_BYTES + 1),
     "newer rocm-boost": '{"format": 99, "results": []}',
     "not a known site": with_a_good_one(result(site="elsewhere")),
     "'turbo' is not a patch": with_a_good_one(result(choice=Candidate("turbo"))),
@@ -140,7 +140,7 @@ def test_export_replaces_neither_the_store_nor_a_pipe(tune, kept, file, tmp_path
 
 
 def test_reset_sets_each_unreadable_store_aside(tune, kept, file):
-    store.write_file(file, [result()])
+    files.write(file, [result()])
     contents = ["{corrupt", '{"format": 99}']
     for text in contents:
         kept.path.write_text(text)

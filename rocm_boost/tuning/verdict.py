@@ -1,0 +1,94 @@
+"""What a race means for a shape class: who is chosen, and whether that is final."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable
+
+from rocm_boost.tuning import conditions, results
+from rocm_boost.tuning.race import Lane, Race
+from rocm_boost.tuning.results import STOCK, Candidate, Result, Timing
+
+MARGIN = 1.05
+"""How much faster than the incumbent a challenger must be."""
+_TIE = 1.02
+_MAX_ADDED_PYTHON = 0.05
+"""A program that waits for Python loses at most this share of its time, whatever else it does."""
+MAX_NOISY_RACES = 5
+
+
+def winner(race: Race[Lane], challengers: Iterable[Lane], earlier: Lane) -> Lane | None:
+    """The challenger that has beaten the incumbent. An earlier winner keeps its place in a tie."""
+    speeds = {
+        each: race.speed(each)
+        for each in challengers
+        if race.added_python(each) <= _MAX_ADDED_PYTHON
+    }
+    best = max(speeds, key=speeds.__getitem__, default=None)
+    if best is None:
+        return None
+    if earlier in speeds and speeds[earlier] > max(_TIE, speeds[best] / MARGIN):
+        return earlier
+    return best if speeds[best] > MARGIN else None
+
+
+def is_slower(race: Race[Lane], challenger: Lane) -> bool:
+    return race.speed(challenger) * _TIE < 1 or race.added_python(challenger) > _MAX_ADDED_PYTHON
+
+
+def after_race(
+    before: Result,
+    choice: Candidate,
+    incumbent: Candidate,
+    seconds: dict[Candidate, float],
+    *,
+    was_quiet: bool,
+) -> Result:
+    """A quiet race confirms itself. A noisy one confirms the one before it, if they agree."""
+    timed_before = {t.candidate for t in before.timings if t.outcome == results.TIMED}
+    agrees, is_last = choice == before.choice, before.noisy_races + 1 >= MAX_NOISY_RACES
+    confirmed = timed_before if agrees else set()
+    if was_quiet or is_last:
+        confirmed = set(seconds)
+    if is_last and not (was_quiet or agrees):
+        choice = incumbent  # The GPU is never quiet, and no gain stands out from the noise.
+    timings = (
+        Timing(each, results.TIMED, round(time * 1e3, 4), each in confirmed)
+        for each, time in seconds.items()
+    )
+    noisy_races = 0 if confirmed >= seconds.keys() else before.noisy_races + 1
+    return dataclasses.replace(before.noting(*timings), choice=choice, noisy_races=noisy_races)
+
+
+def waiting(result: Result, candidates: Collection[Candidate]) -> list[Candidate]:
+    """Those against which the result does not hold yet."""
+    dropped = result.dropped
+    raced = {t.candidate for t in result.timings if t.outcome == results.TIMED and t.confirmed}
+    # If the winner has failed, those that lost to it may still beat the incumbent.
+    settled = raced if result.standing_choice else set()
+    return [each for each in candidates if each not in dropped and each not in settled]
+
+
+def is_final(result: Result | None, candidates: Collection[Candidate]) -> bool:
+    if result is None or result.standing_choice is None or conditions.is_search(result):
+        return False
+    return not waiting(result, candidates)
+
+
+def describe(result: Result) -> str:
+    """The outcome in a few words."""
+    before, after = result.ms(STOCK), result.ms(result.choice)
+    skipped = sum(timing.outcome == results.SKIPPED for timing in result.timings)
+    if result.choice == STOCK:
+        words = (
+            "nothing has beaten the stock call yet" if skipped else "nothing beat the stock call"
+        )
+    elif before and after:
+        words = f"chose {result.choice}, {before / after:.2f}x the stock speed"
+    else:
+        words = f"chose {result.choice}, untimed"
+    if skipped:
+        words += f"; a later call or run goes on with {skipped} more"
+    if result.noisy_races:
+        words += "; the timings were noisy, so a later call or run will confirm that"
+    return words
