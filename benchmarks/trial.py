@@ -1,12 +1,15 @@
 """Does the trial choose well on a real GPU, and what does it cost?
 
-    ROCM_BOOST_ARCH=gfx1100 python -m benchmarks.trial [PATTERN]
+    ROCM_BOOST_ARCH=gfx1100 python -m benchmarks.trial [--busy] [PATTERN]
 
-A first process meets each shape with an empty store, and only the hook patches it. A second must
-run no trial and give the same bits. A third times every choice again, interleaved with the stock
-call and with each candidate that was raced. On an AMD card, leave ROCM_BOOST_ARCH out.
+One process after another meets each shape, starting from an empty store, and only the hook patches
+it. With --busy, another process loads the GPU in bursts meanwhile. The first that runs no trial
+must give the bits of the one before. Then a last process times every choice on a quiet GPU, in
+turns with the stock call and the runner-up. On an AMD card, leave ROCM_BOOST_ARCH out.
 """
 
+import argparse
+import contextlib
 import hashlib
 import json
 import math
@@ -18,15 +21,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rocm_boost import runtime
 from rocm_boost.bench import workloads
+from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
-from rocm_boost.tuning import formats, results, store
+from rocm_boost.settings import Settings
+from rocm_boost.tuning import formats, store, timer, verdict
+from rocm_boost.tuning.results import STOCK, Candidate, Result
 
 QWEN3 = {"heads": 32, "kv_heads": 8, "head_dim": 128}
 QWEN2 = {"heads": 28, "kv_heads": 4, "head_dim": 128}
@@ -76,7 +81,8 @@ SHAPES: list[tuple[str, dict[str, Any]]] = [
         for m, n, k in ((32400, 5120, 5120), (32400, 13824, 5120), (4096, 3072, 3072))
     ),
 ]
-ROUNDS, SAMPLE_SECONDS = 15, 0.015
+ROUNDS, SAMPLE_SECONDS = 11, 0.015
+MAX_RUNS = verdict.MAX_NOISY_RACES + 3
 
 
 def title(workload: str, shape: dict[str, Any]) -> str:
@@ -94,97 +100,132 @@ def meet(workload: str, shape: dict[str, Any], kept: store.Store) -> dict[str, A
     return {"bits": hashlib.sha256(output).hexdigest(), "new": formats.dumps(new)}
 
 
-def time_again(workload: str, shape: dict[str, Any], result: results.Result) -> dict[str, Any]:
-    """The chosen path's speed against stock and each candidate, as medians of paired rounds."""
-    import torch
+def forcing(candidate: Candidate) -> Settings:
+    patch = next(patch for patch in PATCHES if patch.name == candidate.patch)
+    values = [*candidate.parameters, *((limit.name, 0) for limit in patch.limits)]
+    forced = {
+        "ROCM_BOOST_ENABLE": patch.name,
+        "ROCM_BOOST_SET": ",".join(f"{patch.name}.{name}={value}" for name, value in values),
+    }
+    return runtime.read_settings({**os.environ, **forced})
 
-    busy: list[float] = []
 
-    def sample(run: Callable[[], object], repeats: int) -> float:
-        run()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        launched = time.perf_counter()
-        torch.cuda.synchronize()
-        end = time.perf_counter()
-        busy.append((launched - start) / (end - start))
-        return (end - start) / repeats
-
-    modes = {"stock": runtime.STOPPED, "chosen": runtime.read_settings()}
-    for timing in result.timings:
-        if timing.outcome == results.TIMED and timing.candidate != results.STOCK:
-            patch = next(patch for patch in PATCHES if patch.name == timing.candidate.patch)
-            values = [*timing.candidate.parameters, *((limit.name, 0) for limit in patch.limits)]
-            forced = {
-                "ROCM_BOOST_ENABLE": patch.name,
-                "ROCM_BOOST_SET": ",".join(f"{patch.name}.{k}={v}" for k, v in values),
-            }
-            modes[str(timing.candidate)] = runtime.read_settings({**os.environ, **forced})
+def time_again(workload: str, shape: dict[str, Any], result: Result | None) -> dict[str, Any]:
+    """The chosen path's speed against each other one, as medians of paired rounds."""
+    nothing_stored = {"ROCM_BOOST_DISABLE": "trial", "ROCM_BOOST_HOME": os.devnull}
+    modes = {
+        "stock": runtime.STOPPED,
+        "routed": runtime.read_settings({**os.environ, **nothing_stored}),
+        "chosen": runtime.read_settings({**os.environ, "ROCM_BOOST_DISABLE": "trial"}),
+    }
+    losers = (
+        [t for t in result.timings if t.candidate not in (STOCK, result.choice)] if result else []
+    )
+    if timed := {timing.ms: timing.candidate for timing in losers if timing.ms}:
+        modes["runner-up"] = forcing(timed[min(timed)])
     job = workloads.build(workload, "cuda", "bfloat16", **shape)
-    repeats = math.ceil(SAMPLE_SECONDS / sample(job.run, 1))
-    times: dict[str, list[float]] = {mode: [] for mode in modes}
-    python_share, order = [], random.Random(0)
+
+    def sample(mode: str, repeats: int) -> timer.Sample:
+        with runtime.using(modes[mode]):
+            for _ in range(1 + repeats // 4):
+                job.run()
+            return timer.sample(job.run, devices.get(0), repeats)
+
+    repeats = math.ceil(SAMPLE_SECONDS / sample("stock", 4).seconds)
+    samples: dict[str, list[timer.Sample]] = {mode: [] for mode in modes}
+    order = random.Random(0)
     for _ in range(ROUNDS):
         for mode in order.sample(list(modes), len(modes)):
-            with runtime.using(modes[mode]):
-                times[mode].append(sample(job.run, repeats))
-            if mode == "stock":
-                python_share.append(busy[-1])
-    chosen = times.pop("chosen")
-    speeds = {m: statistics.median(map(operator.truediv, t, chosen)) for m, t in times.items()}
+            samples[mode].append(sample(mode, repeats))
+    times = {mode: [each.seconds for each in found] for mode, found in samples.items()}
+    speeds = {
+        m: statistics.median(map(operator.truediv, t, times["chosen"])) for m, t in times.items()
+    }
+    python_share = statistics.median(s.python_seconds / s.seconds for s in samples["stock"])
     return {
-        "stock": speeds["stock"],
-        "best": min(speeds.values()),
+        **speeds,
+        "best": min(speeds["stock"], speeds.get("runner-up", 1), 1),
         "ms": statistics.median(times["stock"]) * 1e3,
         # The GPU waits for Python, so the time is the launch's and any routing shows in it.
-        "launch_bound": statistics.median(python_share) > 0.9,
+        "launch_bound": python_share > 0.9,
     }
 
 
 def child(step: str, pattern: str, folder: Path) -> None:
-    kept = store.Store(folder)
-    shapes = [entry for entry in SHAPES if re.search(pattern, title(*entry))]
-    if step == "again":
-        first = json.loads((folder / "first.json").read_text())
-        found = {name: formats.loads(row["new"].encode()) for name, row in first.items()}
-        rows = {title(*e): time_again(*e, found[title(*e)][0]) for e in shapes if found[title(*e)]}
+    shapes = {title(*entry): entry for entry in SHAPES if re.search(pattern, title(*entry))}
+    if step == "meet":
+        rows = {name: meet(*entry, store.Store(folder)) for name, entry in shapes.items()}
     else:
-        rows = {title(*entry): meet(*entry, kept) for entry in shapes}
-    (folder / f"{step}.json").write_text(json.dumps(rows))
+        found = json.loads((folder / "found.json").read_text())
+        rows = {name: time_again(*entry, latest(found[name])) for name, entry in shapes.items()}
+    (folder / "rows.json").write_text(json.dumps(rows))
 
 
-def main(pattern: str = "") -> None:
-    with tempfile.TemporaryDirectory() as folder:
+def latest(text: str) -> Result | None:
+    return next(reversed(formats.loads(text.encode())), None)
+
+
+@contextlib.contextmanager
+def bursts() -> Iterator[None]:
+    command = [sys.executable, "-m", "benchmarks.bursts"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as load:
+        load.stdout.readline()
+        yield
+        if load.poll() is not None:
+            raise RuntimeError("the process that loads the GPU has ended early")
+
+
+def measure(pattern: str, folder: Path, *, busy: bool) -> None:
+    def run(step: str) -> dict[str, Any]:
         # So many shapes are more than one process's usual time for trials.
-        ours = {"ROCM_BOOST_HOME": folder, "ROCM_BOOST_SET": "trial.total_seconds=3600"}
-        steps = ("first", "second", "again")
-        for step in steps:
-            command = [sys.executable, "-m", "benchmarks.trial", step, pattern, folder]
-            subprocess.run(command, env=os.environ | ours, check=True)
-        first, second, again = (json.loads(Path(folder, f"{s}.json").read_text()) for s in steps)
-    stored = {name: formats.loads(first[name]["new"].encode())[0] for name in again}
-    print(*{result.key.stack.gpu for result in stored.values()})
-    print("trial s  stock ms  vs stock  vs best  shape -> choice  (* launch-bound)")
-    for name, row in again.items():
-        figures = f"{row['ms']:9.3f} {row['stock']:8.2f}x {row['best']:7.2f}x"
-        mark = "*" if row["launch_bound"] else " "
-        print(f"{stored[name].seconds:7.1f} {figures} {mark}{name} -> {stored[name].choice}")
+        ours = {"ROCM_BOOST_HOME": str(folder), "ROCM_BOOST_SET": "trial.total_seconds=3600"}
+        command = [sys.executable, "-m", __spec__.name, pattern, "--child", step, str(folder)]
+        subprocess.run(command, env=os.environ | ours, check=True)
+        return json.loads((folder / "rows.json").read_text())
+
+    runs, found = [], {}
+    with bursts() if busy else contextlib.nullcontext():
+        while len(runs) < MAX_RUNS:
+            runs.append(run("meet"))
+            new = {name: row["new"] for name, row in runs[-1].items() if latest(row["new"])}
+            found = {name: row["new"] for name, row in runs[-1].items()} | found | new
+            print(f"run {len(runs)}: {len(new)} of {len(found)} shapes had a trial", flush=True)
+            if not new:
+                break
+    same = sum(row["bits"] == runs[-2][name]["bits"] for name, row in runs[-1].items())
+    print(f"the last two runs gave the same bits for {same} of {len(found)} shapes")
+    (folder / "found.json").write_text(json.dumps(found))
+    report(run("again"), {name: latest(text) for name, text in found.items()})
+
+
+def report(rows: dict[str, Any], found: dict[str, Result | None]) -> None:
+    stored = [result for result in found.values() if result]
+    print(*{result.key.stack.gpu for result in stored})
+    print("trial s  stock ms  vs stock  vs routed  vs best  shape -> choice  (* launch-bound)")
+    for name, row in rows.items():
+        seconds, choice = (r.seconds, r.choice) if (r := found[name]) else (0, "as another shape")
+        figures = f"{row['ms']:9.3f} {row['stock']:8.2f}x {row['routed']:9.2f}x {row['best']:7.2f}x"
+        print(f"{seconds:7.1f} {figures} {'*' if row['launch_bound'] else ' '}{name} -> {choice}")
     for kind, bound in (("GPU-bound", False), ("launch-bound", True)):
-        if rows := [row for row in again.values() if row["launch_bound"] == bound]:
-            stock, best = (min(row[against] for row in rows) for against in ("stock", "best"))
-            print(f"{len(rows)} {kind} shapes: at worst {stock:.3f}x stock, {best:.3f}x the best")
-    seconds = [result.seconds for result in stored.values()]
-    print(f"{len(again)} of {len(first)} shapes had a trial")
-    print(f"seconds a trial: median {statistics.median(seconds):.2f}, most {max(seconds):.2f}")
-    same = sum(first[name]["bits"] == row["bits"] for name, row in second.items())
-    trials = sum(len(formats.loads(row["new"].encode())) for row in second.values())
-    print(f"second process: {trials} trials, the same bits for {same} of {len(second)} shapes")
+        if some := [row for row in rows.values() if row["launch_bound"] == bound]:
+            worst = (f"{min(r[m] for r in some):.3f}x {m}" for m in ("stock", "routed", "best"))
+            print(f"{len(some)} {kind} shapes: at worst {', '.join(worst)}")
+    seconds = [result.seconds for result in stored]
+    print(f"seconds a class: median {statistics.median(seconds):.2f}, most {max(seconds):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("pattern", nargs="?", default="", help="only the shapes that match")
+    parser.add_argument("--busy", action="store_true", help="load the GPU during the trials")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        child(options.child[0], options.pattern, Path(options.child[1]))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        measure(options.pattern, Path(folder), busy=options.busy)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        child(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
-    else:
-        main(*sys.argv[1:])
+    main()

@@ -57,8 +57,10 @@ def note(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None = None) -> Non
 def _read(frame: Any) -> None:
     _noted.traced = Traced()
     # These are Dynamo's internals. Without them, a graph goes by rules and stored results alone.
-    with contextlib.suppress(AttributeError, TypeError, KeyError):
-        given = (each for each in map(frame.get_local, "abcd") if each.is_proxy())
+    with contextlib.suppress(Exception):
+        given = (
+            each for each in map(frame.get_local, "abcd") if issubclass(each.python_type(), Tensor)
+        )
         _noted.traced = Traced(tuple(_layout(each.as_fake()) for each in given))
         tracer = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         options = tracer.output.compiler_fn.get_compiler_config()

@@ -89,9 +89,10 @@ class Heat:
         """Those that are right, as far as the time allows. One challenger always gets its turn."""
         checker, contest = self._checker, self._contest
         entrants = [c for c in contest.defenders(checker.record) if checker.passes(c, cases)]
-        turn = self._stock_seconds * fewest_rounds(self._stock_seconds)
+        rounds = fewest_rounds(self._stock_seconds)
         for number, candidate in enumerate(contest.challengers(checker.record)):
-            if number and timer.clock() + turn * (len(entrants) + 2) >= deadline:
+            calls_to_come = len(cases) + 1 + rounds * (len(entrants) + 2)
+            if number and timer.clock() + calls_to_come * self._stock_seconds >= deadline:
                 checker.skip(candidate)
             elif checker.passes(candidate, cases):
                 entrants.append(candidate)

@@ -9,7 +9,7 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from rocm_boost import installed
-from rocm_boost.tuning import formats, results
+from rocm_boost.tuning import results, store
 from tests.rig.boost import BY_NAME, boosted, no_limits
 from tests.rig.scripted_trial import REAL_KERNEL
 
@@ -51,7 +51,7 @@ def test_a_winner_must_be_five_percent_faster(scripted, speed, choice):
 
 
 def test_a_gain_inside_the_noise_does_not_count(scripted):
-    scripted.seconds["chunking"] = itertools.cycle([6e-3, 12e-3, 8e-3]).__next__
+    scripted.seconds["chunking"] = itertools.cycle([6e-3, 14e-3, 10e-3]).__next__
     with boosted():
         scripted.call()
         assert scripted.choice() == "stock"
@@ -76,18 +76,18 @@ def test_a_no_is_stored_too(scripted):
 
 
 def test_a_clear_order_ends_the_race_early(scripted):
-    scripted.seconds |= {"stock": 0.4, "kernel": 0.2, "chunking": 0.8, "kv-layout": 0.8}
-    with boosted():
+    scripted.seconds |= {"stock": 3.0, "chunking": 6.0}
+    with boosted(disable="attention-kernel,kv-layout"):
         scripted.call()
-    assert scripted.ran.count("chunking") == 3  # The check, and two rounds.
+    assert scripted.ran.count("chunking") == 4  # Two checks, and two rounds.
 
 
-def test_at_most_three_candidates_race_and_tune_races_them_all(scripted):
+def test_tune_races_them_all_again_once(scripted):
     with boosted():
         scripted.call(tokens=1100)
-        assert len(scripted.stored()[0].timings) == 1 + 3
     with boosted(tuning="1"):
         scripted.call(tokens=1100)
+        assert set(scripted.ran) == {"stock", "kernel", "chunking", "kv-layout"}
         (result,) = scripted.stored()
         rows = {
             dict(t.candidate.parameters)["rows"]
@@ -174,9 +174,11 @@ def test_a_winner_that_fails_later_is_dropped_for_good(scripted):
         scripted.assert_right(scripted.call())
         scripted.call()
         assert len(boost.warnings) == 1
+    scripted.faults, failed = {}, scripted.stored()[0].choice
     with boosted() as boost:
         scripted.call()
-        assert (scripted.ran, boost.warnings) == ([], [])
+        assert (scripted.stored()[0].choice.patch, boost.warnings) == ("attention-kernel", [])
+    assert scripted.stored()[0].choice != failed
 
 
 @pytest.mark.parametrize(("kernel", "winner"), [(5e-3, "kernel"), (2e-2, "unfused")])
@@ -214,9 +216,9 @@ def test_a_kill_switch_beats_a_stored_result_and_enable_beats_a_stored_no(script
     scripted.seconds["kernel"] = 5e-3
     with boosted():
         scripted.call()
-    with boosted(disable="attention-kernel"):
+    with boosted(disable="attention-kernel") as boost:
         scripted.call()
-        assert scripted.ran == []
+        assert ("kernel" in scripted.ran, boost.calls("attention-kernel")) == (False, 0)
     with boosted(enable="chunking", set=no_limits("chunking")):
         scripted.call()
         assert scripted.ran == ["chunking"]
@@ -232,7 +234,7 @@ def test_set_beats_measured_parameters(scripted):
         assert "rows=100" in boost.said(logging.INFO)[-1]
     with boosted(set="chunking.min_tokens=601"):
         scripted.call()
-        assert scripted.ran == []
+        assert "chunking" not in scripted.ran
 
 
 def test_a_trial_under_a_kill_switch_does_not_outlive_it(scripted):
@@ -275,7 +277,7 @@ def test_stored_values_are_held_to_the_patchs_limits(scripted, boost_home, param
         scripted.call()
         (result,) = scripted.stored()
     edited = results.Result(result.key, results.Candidate.of("chunking", parameters))
-    (boost_home / "results.json").write_text(formats.dumps([edited]))
+    store.Store(boost_home).update([edited])
     with boosted() as boost:
         scripted.assert_right(scripted.call())
         assert (scripted.ran, len(boost.warnings)) == ([], 1)
@@ -294,7 +296,7 @@ def test_the_runner_up_takes_over_from_a_winner_that_is_switched_off(scripted):
     scripted.seconds |= {"kernel": 2e-3, "chunking": 3e-3}
     with boosted():
         scripted.call()
-    with boosted(disable="attention-kernel"):
+    with boosted(disable="attention-kernel,trial"):
         scripted.call()
         assert scripted.ran == ["chunking"]
 

@@ -50,4 +50,4 @@ def test_compiled_code(scripted):
         torch.compile(dispatch_attention_fn, backend="aot_eager", fullgraph=True)(
             *scripted.inputs()
         )
-    assert "compiled code gets no trial" in causes(boost, "attention-kernel")
+    assert "nothing beat the stock call" in causes(boost, "attention-kernel")

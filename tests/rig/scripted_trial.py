@@ -1,7 +1,9 @@
 """Real trials through Diffusers on a stand-in card, with times and faults that the test sets."""
 
 import contextlib
+import os
 import tempfile
+from pathlib import Path
 
 import torch
 from diffusers.models import attention_dispatch
@@ -31,18 +33,18 @@ def _tensors(arguments):
 class ScriptedGraph:
     """Stands in for `torch.cuda.CUDAGraph`. A replay takes the GPU's time, and no Python's."""
 
-    def __init__(self, scripted):
-        self._scripted, self.seconds = scripted, 0.0
+    scripted = None
+    seconds = 0.0
 
     def capture_begin(self, **_):
-        self._scripted.graphs.append(self)
-        self._scripted.machine.capturing = True
+        self.scripted.graphs.append(self)
+        self.scripted.machine.capturing = True
 
     def capture_end(self):
-        self._scripted.machine.capturing = False
+        self.scripted.machine.capturing = False
 
     def replay(self):
-        self._scripted.enqueue(self.seconds)
+        self.scripted.enqueue(self.seconds)
 
     def pool(self):
         return None
@@ -79,7 +81,7 @@ class ScriptedTrial:
         sdpa = SdpaCall.sdpa
         stock, copied = self._clocked("stock", sdpa), self._clocked("kv-layout", sdpa)
         patch(SdpaCall, "sdpa", lambda c, q, *kv: (stock if q is c.query else copied)(c, q, *kv))
-        patch(torch.cuda, "CUDAGraph", lambda: ScriptedGraph(self))
+        patch(torch.cuda, "CUDAGraph", type("CUDAGraph", (ScriptedGraph,), {"scripted": self}))
         patch(torch.cuda, "default_stream", lambda _: None)
         patch(torch.cuda, "stream", lambda _: contextlib.nullcontext())
         with rocm_torch(*cards or ["gfx1100"]) as self.machine:
@@ -95,6 +97,18 @@ class ScriptedTrial:
             self.graphs[-1].seconds += seconds
         else:
             self._idle_at = max(self.now, self._idle_at) + seconds
+
+    @staticmethod
+    def remembering(kernel):
+        """For a kernel that is scripted as so quick that a race repeats it thousands of times."""
+        last = [None, None]
+
+        def run(query, *args, **kwargs):
+            if last[0] is not query:
+                last[:] = query, kernel(query, *args, **kwargs)
+            return last[1]
+
+        return run
 
     def rest(self):
         """Let enough time pass for a class's next trial."""
@@ -132,7 +146,7 @@ class ScriptedTrial:
 
     @staticmethod
     def stored():
-        return list(store.Store(store.current().folder).load().values())
+        return list(store.Store(Path(os.environ["ROCM_BOOST_HOME"])).load().values())
 
     def choice(self):
         (result,) = self.stored()

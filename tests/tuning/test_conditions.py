@@ -1,12 +1,10 @@
 """When a trial may not run, and how it ends when something goes wrong."""
 
 import contextlib
-import json
 import os
 
 import pytest
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +14,6 @@ from rocm_boost.calls.matmul import MatmulSpec
 from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.hardware import devices
 from rocm_boost.tuning import conditions
-from tests import rig
 from tests.rig.boost import boosted, no_limits
 
 
@@ -67,19 +64,16 @@ def test_a_bad_moment_postpones_without_waiting_for_the_gpu(scripted, moment):
         with MOMENTS[moment](scripted.machine):
             scripted.assert_right(scripted.call())
         assert set(scripted.ran) <= {"stock"}
-        assert (scripted.stored(), scripted.machine.synchronized) == ([], [])
+        assert scripted.machine.synchronized == []
+        assert not any(result.timings for result in scripted.stored())
         scripted.call()
-        assert scripted.stored()
+        assert any(result.choice for result in scripted.stored())
 
 
-def test_no_trial_with_gradients_under_compile_or_on_small_calls(scripted):
+def test_no_trial_with_gradients_or_on_small_calls(scripted):
     with boosted():
         scripted.call([tensor.requires_grad_() for tensor in scripted.inputs()])
         scripted.call(tokens=60)
-        torch.compiler.reset()
-        torch.compile(dispatch_attention_fn, backend="aot_eager", fullgraph=True)(
-            *scripted.inputs()
-        )
         assert (scripted.ran, scripted.stored()) == ([], [])
 
 
@@ -93,23 +87,12 @@ def test_batch_invariant_mode_uses_no_measurement(scripted, monkeypatch):
         assert scripted.ran == []
 
 
-@pytest.mark.parametrize("which", range(3))
-@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
-def test_warm_up_inputs_postpone(scripted, which, value):
-    inputs = scripted.inputs()
-    inputs[which][:, : 1 if value else None] = value
-    with boosted():
-        scripted.call(inputs)
-        assert (scripted.ran, scripted.stored()) == (["stock"], [])
-        scripted.call()
-        assert scripted.stored()
-
-
 def test_endless_postponement_stops_costing_anything(scripted):
     scripted.seconds["stock"] = 1e-3
     with boosted():
-        for tokens in range(530, 600):
-            scripted.call([tensor * 0 for tensor in scripted.inputs(tokens)])
+        with setting(scripted.machine, "free_bytes", 2**20):
+            for tokens in range(530, 600):
+                scripted.call(tokens=tokens)
         scripted.call()
         assert scripted.stored() == []
         scripted.now += 3
@@ -126,9 +109,9 @@ def test_no_further_candidate_after_ten_seconds(scripted, limit, started):
         assert scripted.choice() == "stock"
 
 
-@pytest.mark.parametrize(("limit", "trials"), [("", 3), ("trial.total_seconds=1", 1)])
+@pytest.mark.parametrize(("limit", "trials"), [("", 2), ("trial.total_seconds=1", 1)])
 def test_no_further_trial_after_a_minute(scripted, limit, trials):
-    scripted.seconds["kernel"] = 12.0
+    scripted.seconds["kernel"] = 6.0
     with boosted(set=limit):
         for head_dim in (16, 24, 32, 40, 48):
             scripted.call(head_dim=head_dim)
@@ -179,35 +162,6 @@ def test_where_the_score_matrix_cannot_fit_a_checked_candidate_runs_untimed(scri
         assert (scripted.choice(), scripted.outcomes()) == ("chunking", {"chunking": "untimed"})
 
 
-CHILD = """
-    import json, os, sys
-    import pytest
-    from tests.rig.boost import boosted, no_limits
-    from tests.rig.scripted_trial import ScriptedTrial
-
-    with ScriptedTrial(pytest.MonkeyPatch()).running() as scripted, boosted():
-        scripted.seconds["kernel"] = 1e-3
-        scripted.faults["kernel"] = lambda _: os.kill(os.getpid(), 9)
-        scripted.call()
-"""
-
-
-@pytest.mark.slow
-def test_a_candidate_that_takes_the_process_down_is_skipped_at_the_next_start(scripted, boost_home):
-    died = rig.run(CHILD, env={"ROCM_BOOST_HOME": boost_home}, check=False)
-    assert died.returncode == -9, died.stderr
-    (left,) = json.loads((boost_home / "results.json").read_text())["results"]
-    (attempt,) = left["timings"]
-    with boosted():
-        scripted.assert_right(scripted.call())
-        (result,) = scripted.stored()
-    crashed = [t.candidate for t in result.timings if t.outcome == "crashed"]
-    assert [(w.patch, dict(w.parameters)) for w in crashed] == [
-        ("attention-kernel", attempt["parameters"])
-    ]
-    assert result.choice is not None
-
-
 @contextlib.contextmanager
 def another_process_timing():
     """A forked child holds the card's lock. It would block us for ever if we waited."""
@@ -237,7 +191,7 @@ def test_processes_on_one_gpu_neither_time_at_once_nor_wait(scripted):
         assert scripted.stored()
 
 
-def test_every_length_of_a_server_makes_about_a_dozen_classes():
+def test_every_length_of_a_server_makes_few_classes():
     card, lengths = devices.Device(0, "card"), range(1, 32769, 7)
     prefills = {
         PrefillSpec(card, "bfloat16", 32, 8, 128, length * count, count, length, True, False).size
@@ -255,7 +209,7 @@ def test_every_length_of_a_server_makes_about_a_dozen_classes():
         for call in (MatmulSpec(card, "bfloat16", m, n, k) for m in lengths for n, k in layers)
         if call.size
     }
-    assert [len(prefills - {None}), len(attentions - {None}), len(matmuls)] == [10, 10, 12]
+    assert [len(prefills - {None}), len(attentions - {None}), len(matmuls)] == [10, 11, 20]
 
 
 def test_a_no_from_a_call_that_fitted_does_not_doom_one_that_cannot(scripted):

@@ -60,7 +60,7 @@ def test_the_written_out_form_sees_only_a_slice(scripted, repaired, moment):
         for _ in range(2):
             scripted.assert_right(scripted.call(inputs), inputs)
         assert scripted.outcomes() == {"attention-kernel": "untimed"}
-    assert repaired == [(1, 2, 192, 72)]
+    assert repaired == [(1, 2, 192, 72)] * 2  # The program's data, and seeded data.
     assert (boost.calls("attention-kernel"), boost.warnings) == (2, [])
 
 
