@@ -2,8 +2,8 @@
 
     ROCM_BOOST_ARCH=gfx1100 python -m benchmarks.compiled_model [--mode MODE] [--dynamic]
 
-The script runs three times from an empty store, and only the hook patches it. The model is Stable
-Diffusion 3's transformer at full width and 1024x1024, with 3 blocks of random weights. The last
+The script runs three times from an empty store, and only the hook patches it. The model is
+PixArt-Sigma's transformer at full width and 1024x1024, with 3 blocks of random weights. The last
 run also compiles it with every patch off, and times the two in turns.
 """
 
@@ -23,7 +23,7 @@ RUNS = 3
 
 def script(options: argparse.Namespace) -> None:
     import torch
-    from diffusers import SD3Transformer2DModel
+    from diffusers import PixArtTransformer2DModel
 
     import rocm_boost
     from rocm_boost import runtime
@@ -35,12 +35,11 @@ def script(options: argparse.Namespace) -> None:
     torch.set_grad_enabled(False)
     inputs = Inputs("cuda", torch.bfloat16)
     torch.manual_seed(0)
-    width = {"num_attention_heads": 24, "caption_projection_dim": 1536}
-    model = SD3Transformer2DModel(num_layers=3, **width).to("cuda", torch.bfloat16)
+    widths = {"caption_channels": 4096, "use_additional_conditions": False}
+    model = PixArtTransformer2DModel(num_layers=3, **widths).to("cuda", torch.bfloat16).eval()
     arguments = {
-        "hidden_states": inputs.normal(2, 16, 128, 128),
-        "encoder_hidden_states": inputs.normal(2, 333, 4096),
-        "pooled_projections": inputs.normal(2, 2048),
+        "hidden_states": inputs.normal(2, 4, 128, 128),
+        "encoder_hidden_states": inputs.normal(2, 300, 4096),
         "timestep": inputs.integers([500, 500]),
     }
     compiling = {"mode": options.mode, "dynamic": options.dynamic or None, "fullgraph": True}
@@ -88,9 +87,11 @@ def main() -> None:
         script(options)
         return
     with tempfile.TemporaryDirectory() as home:
+        # Inductor times its own kernels too, which would change the bits from run to run.
+        variables = {"ROCM_BOOST_HOME": home, "TORCHINDUCTOR_DETERMINISTIC": "1"}
         for run in range(1, RUNS + 1):
             command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--run={run}"]
-            subprocess.run(command, env=os.environ | {"ROCM_BOOST_HOME": home}, check=True)
+            subprocess.run(command, env=os.environ | variables, check=True)
 
 
 if __name__ == "__main__":

@@ -13,14 +13,16 @@ _ALIGNMENT = 16
 
 
 class Seeds:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, keeps_gaps: bool = True) -> None:
         self._device = device
+        self._padding = _MAX_PADDING if keeps_gaps else 1
         self._generator = torch.Generator(device).manual_seed(0)
 
     def like(self, tensor: Tensor, shape: Sequence[int] | None = None, std: float = 1.0) -> Tensor:
         """With the tensor's dtype, alignment and order of dimensions, and perhaps another shape."""
         shape = tuple(tensor.shape if shape is None else shape)
-        strides, offset = _strides(tensor, shape), int(tensor.storage_offset()) % _ALIGNMENT
+        strides = _strides(tensor, shape, self._padding)
+        offset = int(tensor.storage_offset()) % _ALIGNMENT
         last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         values = torch.empty(offset + last + 1, dtype=tensor.dtype, device=self._device)
         if values.is_floating_point():
@@ -49,7 +51,7 @@ def query_std(scale: float | None, head_dim: int) -> float:
     return min(1.0, 1 / (abs(float(scale)) * head_dim**0.5)) if scale else 1.0
 
 
-def _strides(tensor: Tensor, shape: Sequence[int]) -> list[int]:
+def _strides(tensor: Tensor, shape: Sequence[int], padding: int) -> list[int]:
     """The tensor's own, as far out as the first dimension whose size changes."""
     strides, extent, has_moved = list(tensor.stride()), 1, False
     # A dimension of one has no place in the order, so it goes outermost if it grows.
@@ -57,7 +59,7 @@ def _strides(tensor: Tensor, shape: Sequence[int]) -> list[int]:
         was_one = tensor.shape[dim] == 1
         if (was_one and shape[dim] == 1) or not (strides[dim] or was_one):
             continue
-        if has_moved or was_one or strides[dim] > extent * _MAX_PADDING:
+        if has_moved or was_one or strides[dim] > extent * padding:
             strides[dim], has_moved = extent, True
         has_moved |= shape[dim] != tensor.size(dim)
         extent = strides[dim] * shape[dim]

@@ -59,6 +59,12 @@ def test_seeded_attention_has_an_answer_at_any_size(mask):
     assert 0.5 < (seeded.query[:, :2] @ seeded.key.mT).std() < 2
 
 
+def test_a_seeded_slice_takes_no_more_memory_than_its_elements():
+    heads = torch.zeros(1, 50, 16, 8).transpose(1, 2)[:, :2]
+    seeded = SdpaCall(heads, heads, heads, None, 0.0, False, None, False, None, SDPA).seeded({})
+    assert [tensor.untyped_storage().nbytes() for tensor in seeded.inputs()] == [heads.nbytes] * 3
+
+
 def test_a_seeded_linear_layer_has_weights_of_its_own():
     call = LinearCall(torch.zeros(2, 3, 64), torch.zeros(32, 64), torch.zeros(32), None, None)
     output = call.seeded({"m": 50}).stock()

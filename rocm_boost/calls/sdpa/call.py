@@ -231,7 +231,8 @@ class SdpaCall(Call):
         batch, heads, queries, head_dim = self.query.shape
         own = {"batch": batch, "queries": queries, "keys": self.key.size(2)}
         batch, queries, keys = {**own, **sizes}.values()
-        seeds, mask = Seeds(self.query.device), self.mask
+        # Without sizes, this is a slice that was taken to save memory. Its gaps would undo that.
+        seeds, mask = Seeds(self.query.device, keeps_gaps=bool(sizes)), self.mask
         std = query_std(self.scale, head_dim)
         query = seeds.like(self.query, (batch, heads, queries, head_dim), std)
         shape = (batch, self.key.size(1), keys, head_dim)
