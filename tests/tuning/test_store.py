@@ -1,52 +1,41 @@
 import dataclasses
 import errno
-import json
+import fcntl
 import os
 import subprocess
 import sys
-from pathlib import Path
 
+import filelock
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rocm_boost.tuning import files, formats, store
-from rocm_boost.tuning.formats import BadResults
-from rocm_boost.tuning.results import STOCK, Candidate
 from tests.rig.boost import boosted
+from tests.tuning.test_formats import FORMAT_2, SAMPLES
 
-FIXTURE = Path(__file__).with_name("format-1.json")
-SAMPLES = formats.loads(FIXTURE.read_bytes())
-
-
-def test_format_1_opens_whole_and_is_written_back_the_same():
-    won, lost, unfinished = SAMPLES
-    assert won.choice == Candidate.of("chunking", {"rows": 512})
-    assert (won.key.stack.arch, won.ms(STOCK), won.ms(won.choice)) == ("gfx1151", 30.0, 10.0)
-    assert (lost.choice, unfinished.choice) == (STOCK, None)
-    assert json.loads(formats.dumps(SAMPLES)) == json.loads(FIXTURE.read_bytes())
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_it_reads_files_as_editors_save_them(encoding):
-    assert formats.loads(FIXTURE.read_text().replace("\n", "\r\n").encode(encoding)) == SAMPLES
-
-
+GOOD = FORMAT_2.read_bytes()
 BAD_FILES = {
-    "not JSON": b'{"format": 1, "resu',
-    "newer rocm-boost": b'{"format": 2, "results": {}}',
+    "not JSON": b'{"format": 2, "resu',
+    "newer rocm-boost": b'{"format": 3, "results": {}}',
     "nested too deeply": b"[" * 200_000,
     "larger than": b" " * (formats.MAX_BYTES + 1),
     "'format' is missing": b"[]",
-    "'note' is not a known field": b'{"format": 1, "results": [], "note": 1}',
-    "result 1: 'ms' is out of range": FIXTURE.read_bytes().replace(b"30.0", b"NaN"),
-    "not a short line": FIXTURE.read_bytes().replace(b"Example", rb"\u001b[2J"),
+    "'note' is not a known field": b'{"format": 2, "results": [], "note": 1}',
+    "result 1: 'ms' is out of range": GOOD.replace(b"30.0", b"NaN"),
+    "not a short line": GOOD.replace(b"Example", rb"\u001b[2J"),
 }
 
 
+@pytest.fixture
+def path(scripted, boost_home):
+    """The file of the stand-in card, with a result for some other model."""
+    with boosted():
+        scripted.call(heads=3)
+    (path,) = store.Store(boost_home).every_file()
+    return path
+
+
 @pytest.mark.parametrize("cause", BAD_FILES)
-def test_a_bad_store_gets_one_warning_and_stays_as_it_is(scripted, boost_home, cause):
-    path = boost_home / "results.json"
+def test_a_bad_store_gets_one_warning_and_stays_as_it_is(scripted, path, cause):
     path.write_bytes(BAD_FILES[cause])
     assert_runs_on(scripted, path, cause)
     assert path.read_bytes() == BAD_FILES[cause]
@@ -64,24 +53,57 @@ def assert_runs_on(scripted, path, cause, **variables):
     assert scripted.ran == ["kernel"]
 
 
-def test_a_read_only_store_is_not_replaced(scripted, boost_home):
-    path = boost_home / "results.json"
-    path.write_bytes(FIXTURE.read_bytes())
+def test_a_read_only_store_is_not_replaced(scripted, path):
+    before = path.read_bytes()
     path.chmod(0o444)
     assert_runs_on(scripted, path, "read-only")
-    assert path.read_bytes() == FIXTURE.read_bytes()
+    assert path.read_bytes() == before
 
 
-def test_a_full_disk_loses_nothing(scripted, boost_home, monkeypatch):
+def test_a_full_disk_loses_nothing(scripted, path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    path = boost_home / "results.json"
-    path.write_bytes(FIXTURE.read_bytes())
+    before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", full)
     assert_runs_on(scripted, path, "No space left")
-    assert path.read_bytes() == FIXTURE.read_bytes()
-    assert not list(boost_home.glob("*.tmp"))
+    assert path.read_bytes() == before
+    assert not list(path.parent.glob("*.tmp"))
+
+
+@pytest.mark.parametrize("error", [errno.ENOLCK, errno.ENOSYS, errno.EAGAIN])
+def test_trials_run_and_are_kept_on_a_file_system_that_cannot_lock(
+    scripted, boost_home, monkeypatch, error
+):
+    """filelock 3.20 reports ENOLCK as it does EAGAIN: as a lock that another process holds."""
+
+    def flock(descriptor, operation, real=fcntl.flock):
+        if any(os.path.samestat(os.fstat(descriptor), p.stat()) for p in boost_home.rglob("*")):
+            raise OSError(error, os.strerror(error))
+        real(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    scripted.seconds["kernel"] = 5e-3
+    with boosted() as boost:
+        scripted.assert_right(scripted.call())
+    assert (scripted.choice(), boost.warnings) == ("attention-kernel", [])
+
+
+def test_a_suspended_writer_is_waited_for_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_LOCK_SECONDS", 0.05)
+    kept, waits = store.Store(tmp_path), []
+    with filelock.FileLock(tmp_path / "results.lock"):
+        acquire = filelock.FileLock.acquire
+
+        def counted(lock, timeout=None, **options):
+            waits.append(timeout)
+            return acquire(lock, timeout, **options)
+
+        monkeypatch.setattr(filelock.FileLock, "acquire", counted)
+        for _ in range(2):
+            with pytest.raises(files.StoreError, match="another process holds"):
+                kept.update(SAMPLES)
+    assert list(filter(None, waits)) == [0.05]
 
 
 def test_a_folder_that_cannot_be_made_stops_only_storing(scripted, boost_home):
@@ -104,7 +126,7 @@ for number in range(int(count)):
 
 
 def start_writer(folder, name, count):
-    command = [sys.executable, "-c", WRITER, FIXTURE, folder, str(name), str(count)]
+    command = [sys.executable, "-c", WRITER, FORMAT_2, folder, str(name), str(count)]
     return subprocess.Popen(command, stdout=subprocess.PIPE)
 
 
@@ -129,41 +151,8 @@ def test_a_killed_writer_leaves_it_readable(tmp_path):
         assert len(kept.load()) >= written
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=5,
-)
-
-
-def slots(node):
-    if isinstance(node, dict | list):
-        for name in node if isinstance(node, dict) else range(len(node)):
-            yield node, name
-            yield from slots(node[name])
-
-
-@given(st.data())
-def test_any_edit_is_either_refused_or_kept_exactly(data):
-    document = json.loads(FIXTURE.read_bytes())
-    places = list(slots(document))
-    owner, name = places[data.draw(st.integers(0, len(places) - 1))]
-    owner[name] = data.draw(JSON)
-    try:
-        loaded = formats.loads(json.dumps(document).encode())
-    except BadResults:
-        return
-    assert json.loads(formats.dumps(loaded)) == document
-
-
-@given(st.binary())
-def test_noise_is_refused(data):
-    with pytest.raises(BadResults):
-        formats.loads(data)
-
-
 def test_what_could_not_be_read_back_is_never_written(tmp_path):
     broken = dataclasses.replace(SAMPLES[0], example="two\nlines")
     with pytest.raises(files.StoreError, match="cannot write"):
         store.Store(tmp_path).update([broken])
-    assert not (tmp_path / "results.json").exists()
+    assert store.Store(tmp_path).every_file() == []
