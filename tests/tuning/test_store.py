@@ -71,6 +71,7 @@ def test_a_full_disk_loses_nothing(scripted, path, monkeypatch):
     assert not list(path.parent.glob("*.tmp"))
 
 
+@pytest.mark.filterwarnings("ignore:flock not supported")
 @pytest.mark.parametrize("error", [errno.ENOLCK, errno.ENOSYS, errno.EAGAIN])
 def test_trials_run_and_are_kept_on_a_file_system_that_cannot_lock(
     scripted, boost_home, monkeypatch, error
