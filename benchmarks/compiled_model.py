@@ -1,6 +1,6 @@
 """Does a script that calls only a compiled Diffusers model get a winner? It needs a GPU.
 
-    ROCM_BOOST_ARCH=gfx1100 python -m benchmarks.compiled_model [--mode MODE] [--dynamic]
+    ROCM_BOOST_ARCH=gfx1100 python -m benchmarks.compiled_model [--mode MODE] [--dynamic] [--cudnn]
 
 The script runs three times from an empty store, and only the hook patches it. The model is
 PixArt-Sigma's transformer at full width and 1024x1024, with 3 blocks of random weights. The last
@@ -33,6 +33,7 @@ def script(options: argparse.Namespace) -> None:
     from rocm_boost.state import process
 
     torch.set_grad_enabled(False)
+    torch.backends.cuda.enable_cudnn_sdp(options.cudnn)
     inputs = Inputs("cuda", torch.bfloat16)
     torch.manual_seed(0)
     widths = {"caption_channels": 4096, "use_additional_conditions": False}
@@ -81,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--mode", help="torch.compile's, such as reduce-overhead")
     parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--cudnn", action="store_true", help="leave cuDNN on; no AMD card has it")
     parser.add_argument("--run", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.run:
