@@ -20,7 +20,7 @@ PAGES = [rig.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 HOST_NAMES = {host.name: host.title for host in HOSTS}
 OTHER_GATES = {
     "miopen": "RDNA 3+",
-    **dict.fromkeys(("worker-settings", "trial-pause"), "every AMD card"),
+    **dict.fromkeys(("worker-settings", "trial-pause", "graph-warm-up"), "every AMD card"),
 }
 
 
@@ -100,7 +100,7 @@ def test_the_readme_says_of_each_card_what_status_says(installation, card):
 
 
 def test_the_example_store_is_valid():
-    (example,) = re.findall(r"```json\n(.*?)```", read(DOCS / "trial.md"), re.DOTALL)
+    (example,) = re.findall(r"```json\n(.*?)```", read(DOCS / "store.md"), re.DOTALL)
     assert json.loads(formats.dumps(formats.loads(example.encode()))) == json.loads(example)
 
 
