@@ -203,9 +203,7 @@ def report(rows: dict[str, Any], found: dict[str, Result | None]) -> None:
     print(*{result.key.stack.gpu for result in stored})
     print("trial s  stock ms  vs stock  vs routed  vs best  shape -> choice  (* launch-bound)")
     for name, row in rows.items():
-        seconds, choice = (
-            (r.seconds, r.choice) if (r := found[name]) else (0, "no trial")
-        )
+        seconds, choice = (r.seconds, r.choice) if (r := found[name]) else (0, "no trial")
         figures = f"{row['ms']:9.3f} {row['stock']:8.2f}x {row['routed']:9.2f}x {row['best']:7.2f}x"
         print(f"{seconds:7.1f} {figures} {'*' if row['launch_bound'] else ' '}{name} -> {choice}")
     for kind, bound in (("GPU-bound", False), ("launch-bound", True)):

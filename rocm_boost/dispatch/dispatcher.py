@@ -17,7 +17,7 @@ from rocm_boost.dispatch.stored import StoredResults
 from rocm_boost.hardware import devices
 from rocm_boost.hardware.devices import Device
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions
+from rocm_boost.tuning import conditions, signals
 from rocm_boost.tuning.trial_call import Runner, run_stock
 from rocm_boost.verdicts import Why
 
@@ -99,8 +99,11 @@ class Dispatcher:
             if call and is_fixed:  # Decided now, so that a graph that stays stock is left as it is.
                 is_wanted = self.settle(call)
             else:
-                is_wanted = largest.may_take_other_sizes() or (
-                    call is not None and self._decision_for(call).is_on_trial()
+                # The op costs Python on every call, so small calls get it only under `tune`.
+                is_wanted = (
+                    process.settings.tuning
+                    or largest.may_take_other_sizes()
+                    or (call is not None and self._decision_for(call).is_on_trial())
                 )
             return PatchKind.SPEED_UP if is_wanted else None
 
@@ -126,6 +129,8 @@ class Dispatcher:
         try:
             return step()
         except Exception as error:
+            if signals.is_from_a_handler(error):
+                raise
             self._stop(self.patches, log.summary(error))
             return None
 

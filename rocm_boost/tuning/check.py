@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rocm_boost import log
 from rocm_boost.hardware import devices
-from rocm_boost.tuning import results, toolchain
+from rocm_boost.tuning import results, signals, toolchain
 from rocm_boost.tuning.conditions import Postponed
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.crashes import Witness
@@ -69,11 +69,13 @@ class Checker:
             self.witness.note(STOCK)
         if not is_right:
             self._drop(candidate, results.WRONG, "its output differs", is_routine=True)
+        elif candidate in self.record.dropped:  # `tune` has given a failed one another try.
+            self.skip(candidate)
         return is_right
 
     def blame(self, candidate: Candidate, error: Exception) -> None:
         """Drop the candidate if the error is its fault. If the trial cannot go on, raise."""
-        if devices.is_out_of_memory(error):
+        if _ends_the_trial(error):
             raise error
         if self.witness.was_signalled:
             raise Postponed("the process was sent a signal") from None
@@ -96,7 +98,7 @@ class Checker:
         try:
             reference = self._output(self._contest.prepare(spec, STOCK), call)
         except Exception as error:
-            if devices.is_out_of_memory(error):
+            if _ends_the_trial(error):
                 raise
             # If the input is at fault, the real call will raise the host's own error.
             raise Postponed(f"the stock call raised {log.summary(error)}") from None
@@ -121,3 +123,7 @@ class Checker:
 
     def _synchronize(self) -> None:
         devices.synchronize(self._contest.spec.device.index)
+
+
+def _ends_the_trial(error: Exception) -> bool:
+    return devices.is_out_of_memory(error) or signals.is_from_a_handler(error)

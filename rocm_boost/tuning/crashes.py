@@ -6,23 +6,20 @@ left behind blames it, unless a signal from outside has added to the file.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
-import faulthandler
 import json
 import os
-import signal
-import sys
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
-from rocm_boost.tuning import results, store
+from rocm_boost.tuning import results, signals, store
 from rocm_boost.tuning.files import StoreError
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Timing
 
 _RECORD_BYTES = 1024
-_FROM_OUTSIDE = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Witness:
@@ -51,20 +48,23 @@ class Witness:
 @contextlib.contextmanager
 def watched(key: Key) -> Iterator[Witness]:
     """For the holder of the card's lock."""
+    owner = os.getpid()
+
+    def at_exit() -> None:  # A program that ends does not wait for a trial in a daemon thread.
+        if os.getpid() == owner:
+            withdraw(key)
+
     with contextlib.ExitStack() as stack:
         file = None
         with contextlib.suppress(OSError, ValueError, StoreError):
             _path(key).parent.mkdir(parents=True, exist_ok=True)
+            stack.callback(atexit.unregister, atexit.register(at_exit))
             stack.callback(withdraw, key)
             file = stack.enter_context(FileIO(_path(key), "w"))
         witness = Witness(file)
         witness.note(STOCK)
-        for number in _FROM_OUTSIDE if file else ():
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                # Unlike a Python handler, this works from any thread and delays nothing. It
-                # appends a traceback, and then the signal does what it would have done.
-                faulthandler.register(number, file, all_threads=False, chain=True)  # type: ignore[arg-type]
-                stack.callback(faulthandler.unregister, number)
+        if file:
+            stack.enter_context(signals.noted_in(file))
         yield witness
 
 

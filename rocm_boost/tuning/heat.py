@@ -55,6 +55,8 @@ class Heat:
             best.candidate, incumbent
         ):
             others.remove(best)
+        if not best and incumbent != STOCK:
+            self._bound(incumbent, STOCK)
         dropped = self._checker.record.dropped
         incumbent = STOCK if incumbent in dropped else incumbent
         seconds = {c: race.seconds(Lane(c, 0)) for c in (STOCK, *entrants) if c not in dropped}

@@ -9,7 +9,7 @@ from typing import Any
 from rocm_boost import log
 from rocm_boost.hardware import devices
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, store, timer, trial
+from rocm_boost.tuning import conditions, signals, store, timer, trial
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.results import Key
 from rocm_boost.tuning.trial_call import Runner, TrialCall, run_stock
@@ -44,12 +44,15 @@ class PendingTrial:
         return self._meanwhile(call)
 
     def attempt(self, call: TrialCall, *, is_live: bool) -> bool:
-        """Returns whether the class must be decided again. Never raises."""
+        """Returns whether the class must be decided again. Only a signal handler's error passes."""
         start, key = timer.clock(), self._contest.key
         if start < self._wait.until:
             return False
-        if cause := self._trial(call, is_live=is_live):
+        bad_moment = conditions.bad_moment(despite_pause=self._contest.spares_a_repair)
+        if cause := bad_moment or self._trial(call, is_live=is_live):
             log.debug_once((key.site, cause), "no trial at %s: %s", key.site, cause)
+            if bad_moment:  # It may last for ever, so it must cost a call nothing.
+                return False
             self._count_waste(timer.clock() - start, cause)
             store.current().refresh()  # Another rank may have had the time, or the card.
         return is_given_up(key) or store.current().get(key) != self._contest.known
@@ -58,8 +61,6 @@ class PendingTrial:
         """Why there was none, if there was none."""
         wait = self._wait
         try:
-            if cause := conditions.bad_moment(despite_pause=self._contest.spares_a_repair):
-                return cause
             trial.run(self._contest, call, is_live=is_live)
             wait.until = timer.clock() + REST_SECONDS
             return None
@@ -69,6 +70,8 @@ class PendingTrial:
                 wait.until = timer.clock() + _RETRY_SECONDS
             return str(error)
         except Exception as error:
+            if signals.is_from_a_handler(error):
+                raise
             wait.until, cause = math.inf, log.summary(error)
             if not devices.is_out_of_memory(error):
                 log.warn_once(

@@ -102,11 +102,8 @@ class Store:
     def of(self, stack: Stack) -> Mapping[Key, Result]:
         if stack not in self._saved or stack in self._outdated:
             self._outdated.discard(stack)
-            self._saved.setdefault(stack, {})
-            with _warning():
-                if self.folder is not None:
-                    older = self._saved[stack] = self._migrate(stack)
-                    self._saved[stack] = older | self._read(self.file_of(stack))
+            # Set in one step, or another thread would decide its calls on an empty store.
+            self._saved[stack] = self._read_stack(stack)
         saved, unsaved = self._saved[stack], self._unsaved.get(stack)
         return saved | unsaved if unsaved else saved
 
@@ -128,6 +125,15 @@ class Store:
     def _format_1_file(self) -> Path:
         return self.path.with_suffix(".json")
 
+    def _read_stack(self, stack: Stack) -> Results:
+        if self.folder is None:
+            return {}
+        if stack not in self._from_format_1:
+            self._from_format_1[stack] = self._migrate(stack)
+        with _warning():
+            return self._from_format_1[stack] | self._read(self.file_of(stack))
+        return self._saved.get(stack, self._from_format_1[stack])
+
     def _read(self, path: Path) -> Results:
         if not os.path.lexists(path):
             return {}
@@ -147,22 +153,18 @@ class Store:
         self._outdated.add(stack)
 
     def _migrate(self, stack: Stack) -> Results:
-        """Copy the stack's format 1 results to its file. Returns those that could not be."""
-        if stack in self._from_format_1:
-            return self._from_format_1[stack]
-        self._from_format_1[stack] = {}
-        source, receipt = self._format_1_file, self.file_of(stack).with_suffix(".migrated")
+        """Copy the stack's format 1 results to its file. Returns them, in case that failed."""
+        source, target, older = self._format_1_file, self.file_of(stack), {}
+        receipt = target.with_suffix(".migrated")
         with _warning("It is ignored"), contextlib.suppress(OSError):
             # An older release may still be adding to it.
             version = f"{source.stat().st_size} {source.stat().st_mtime_ns}".encode()
-            if not (receipt.exists() and receipt.read_bytes() == version):
+            if not (target.exists() and receipt.exists() and receipt.read_bytes() == version):
                 older = {result.key: result for result in files.read(source, stack)}
-                self._from_format_1[stack] = older
                 with contextlib.suppress(StoreError), self.locked() as is_alone:
-                    if older:
-                        self._write(stack, older | self._read(self.file_of(stack)), is_alone)
+                    self._write(stack, older | self._read(target), is_alone)
                     receipt.write_bytes(version)
-        return self._from_format_1[stack]
+        return older
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ def _find_out(
             found = _race(contest, checker, call, is_live=is_live)
     except BaseException:
         if checker.record.dropped != before.dropped:
-            store.current().put(before.noting(*checker.record.dropped.values()))
+            _store(before.noting(*checker.record.dropped.values()), before)
         raise
     finally:
         seconds = timer.clock() - start
@@ -72,11 +72,20 @@ def _find_out(
         seconds=round(before.seconds + seconds, 3),
         within_rule=contest.incumbent != STOCK,
     )
-    store.current().put(found)
+    _store(found, before)
     say = log.warning if seconds > _WORTH_A_WORD or process.settings.tuning else log.info
     once = "" if found.is_open else ", once,"
     words = (seconds, once, found.key.site, found.key.label, verdict.describe(found))
     say("spent %.1f s%s measuring %s (%s): %s", *words)
+
+
+def _store(found: Result, before: Result) -> None:
+    """Keep what other processes have noted meanwhile: a failed launch, or a capture."""
+    kept = store.current()
+    kept.refresh()
+    latest = kept.get(found.key) or before
+    bans = (t for candidate, t in latest.dropped.items() if candidate not in before.dropped)
+    kept.put(dataclasses.replace(found.noting(*bans), unannounced=latest.unannounced))
 
 
 def _race(contest: Contest, checker: Checker, call: TrialCall, *, is_live: bool) -> Result:

@@ -169,7 +169,7 @@ def test_a_failing_store(patch, monkeypatch):
     taken = TakenCall.of(patch)
     card = min(patch.implementations[0].gate) if patch.repair else subjects.ARCH
     fault = kernel_that_does_not_launch() if patch.rescue else contextlib.nullcontext()
-    monkeypatch.setattr(store.Store, "load", fail)
+    monkeypatch.setattr(store.Store, "_read", fail)
     for implementation in patch.implementations:  # The example may be too small for a trial.
         monkeypatch.setattr(implementation.kind, "size", "any size")
     with rocm_torch(card), fault, alone(patch, arch=None, enable=None) as boost:

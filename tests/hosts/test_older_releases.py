@@ -8,17 +8,18 @@ pytestmark = pytest.mark.slow
 
 GATES, TILES = "tests/patches/test_prefill_tile.py", "tests/patches/test_tiles_are_right.py"
 OWN = "tests/patches/test_attention_kernel_packed.py"
+SEEDED = "tests/calls/launch/test_seeded.py"
 OLDEST_VLLM, FIRST_WITH_W4A16, LAST_WITH_WIDE_TILES, _ = rig.RELEASES["vllm"]
 
 
 def test_oldest_vllm():
     selection = "(vllm and (core or prefill_tile or kernel_packed) and not w4a16) or unified_tile"
-    files = (GATES, OWN, TILES, "tests/patches/test_unified_tile.py")
+    files = (GATES, OWN, TILES, SEEDED, "tests/patches/test_unified_tile.py")
     rig.run_pytest(*files, args=["-k", selection], hosts={"vllm": OLDEST_VLLM})
 
 
 def test_first_vllm_with_w4a16():
-    files = (TILES, "tests/patches/test_w4a16_tile.py")
+    files = (TILES, SEEDED, "tests/patches/test_w4a16_tile.py")
     selection = "(w4a16 and core) or w4a16_tile"
     rig.run_pytest(*files, args=["-k", selection], hosts={"vllm": FIRST_WITH_W4A16})
 
@@ -30,7 +31,7 @@ def test_last_vllm_with_wide_tiles():
 
 def test_oldest_sglang():
     linear = ("tests/patches/test_gemm.py", "tests/calls/linear")
-    files = (GATES, OWN, TILES, *linear, "tests/hosts/test_sglang_sdpa.py")
+    files = (GATES, OWN, TILES, SEEDED, *linear, "tests/hosts/test_sglang_sdpa.py")
     hosts = {"sglang": rig.RELEASES["sglang"][0]}
     rig.run_pytest(*files, args=["-k", "sglang or gemm or linear"], hosts=hosts)
 

@@ -190,10 +190,10 @@ def test_a_check_that_took_the_machine_down_is_not_repeated(
     installation, checks, monkeypatch, boost_home
 ):
     installation.bundle_aotriton("0.11.2")
-    path, on_record = boost_home / "results.json", []
+    on_record = {}
 
     def interrupted(card):
-        on_record.append(path.read_bytes())
+        on_record.update({path: path.read_bytes() for path in boost_home.glob("results/*")})
         raise KeyboardInterrupt
 
     with monkeypatch.context() as temporarily:
@@ -201,7 +201,8 @@ def test_a_check_that_took_the_machine_down_is_not_repeated(
         with pytest.raises(KeyboardInterrupt):
             value_on("gfx1200")
     assert outcomes() == ["skipped"]
-    path.write_bytes(on_record[0])
+    for path, data in on_record.items():
+        path.write_bytes(data)
     assert "aotriton" in advice(status_on("gfx1200"), "crashed")
     assert (value_on("gfx1200", tuning="1"), checks, outcomes()) == (None, [], ["crashed"])
 

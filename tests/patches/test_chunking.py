@@ -7,7 +7,6 @@ from torch.overrides import TorchFunctionMode
 
 from tests.rig import sdpa_callers as hosts
 from tests.rig.attention import (
-    Graphs,
     assert_close,
     compiled,
     error,
@@ -162,14 +161,12 @@ def test_leaves_another_backend_alone(fused):
 
 
 @CALLERS
-def test_stands_down_under_compile_and_leaves_the_graph_as_it_was(call, fused):
-    inputs, graphs = tensors(32), Graphs()
-    compiled(call, backend=graphs)(*inputs)
-    torch._dynamo.reset()
-    with chunking(enable="chunking,kv-layout") as boost:
-        compiled(call, backend=graphs)(*inputs)
-    assert (rows(fused), boost.calls("chunking"), boost.warnings) == ([20, 20], 0, [])
-    assert graphs[0] == graphs[1]
+def test_compiled_code_is_chunked_too(call, fused):
+    inputs = tensors(32)
+    with chunking() as boost:
+        output = compiled(call)(*inputs)
+    assert (rows(fused), boost.calls("chunking"), boost.warnings) == ([8, 8, 4], 1, [])
+    assert_close(output, reference(*inputs))
 
 
 def test_perturbed_attention_guidance_still_skips_the_scores():

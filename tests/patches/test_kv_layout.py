@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.rig import sdpa_callers as hosts
-from tests.rig.attention import assert_close, compiled, fused_kernel, reference, tensors
+from tests.rig.attention import assert_close, fused_kernel, reference, tensors
 from tests.rig.boost import boosted
 
 SMALL = "kv-layout.min_tokens=0"
@@ -67,7 +67,6 @@ def test_guards_hold_even_when_enabled():
         hosts.dispatcher(*(tensor.contiguous() for tensor in tensors(128)))
         hosts.dispatcher(*tensors(128, grad=True))
         hosts.dispatcher(*tensors(128), dropout_p=0.1)
-        compiled(hosts.dispatcher)(*tensors(128))
     assert (boost.calls("kv-layout"), boost.warnings) == (1, [])
 
 

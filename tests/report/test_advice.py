@@ -183,7 +183,8 @@ def test_a_broken_check_leaves_the_rest(installation, monkeypatch):
 
 
 def test_a_store_that_cannot_be_written_is_named(boost_home):
-    path = boost_home / "results.json"
-    path.write_text('{"format": 1, "results": []}')
+    path = boost_home / "results" / "any.json"
+    path.parent.mkdir()
+    path.write_text('{"format": 2, "results": []}')
     path.chmod(0o444)
     assert "read-only" in advice(status_on("gfx1201"), "store")

@@ -147,3 +147,13 @@ def test_a_backend_that_the_compiled_code_chooses_still_holds_inside_our_op(scri
         Program(scripted, on_math)()
         assert (boost.calls("chunking"), boost.calls("attention-kernel")) == (1, 0)
     assert not any(flash)
+
+
+def test_tune_reaches_the_large_calls_of_a_graph_that_was_traced_small(scripted):
+    scripted.seconds["kernel"] = 5e-3
+    for tuning in ("1", ""):
+        with boosted(tuning=tuning):
+            program = Program(scripted, dynamic=True)
+            program(tokens=40)
+            program(tokens=600)
+    assert scripted.ran == ["kernel"]

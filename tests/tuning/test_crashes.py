@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 SHIPPED = {"arch": "gfx1201", "set": no_limits("chunking")}
 # Each forked child dies at one moment. A way's first runs are its check, and later ones the race.
 CHILDREN = """
-    import itertools, json, os, signal, sys, threading, time
+    import atexit, itertools, json, os, signal, sys, threading, time
     import pytest
     from tests.rig.boost import boosted
     from tests.rig.scripted_trial import ScriptedTrial
@@ -31,11 +31,16 @@ CHILDREN = """
 
         if manner == "handled":
             signal.signal(number, lambda *_: None)
+        if manner == "exits":  # As at the end of any program, which a forked child would skip.
+            signal.signal(number, lambda *_: (atexit._run_exitfuncs(), os._exit(0)))
+            atexit._clear()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
         with ScriptedTrial(pytest.MonkeyPatch()).running() as scripted:
             with boosted(home=home, **json.loads(sys.argv[1])):
                 scripted.faults[way] = fault
                 worker = threading.Thread(target=scripted.call)
-                worker.start() if manner == "thread" else worker.run()
+                worker.daemon = True
+                worker.start() if manner in ("thread", "exits") else worker.run()
                 while worker.is_alive():
                     time.sleep(0.01)
 
@@ -54,6 +59,7 @@ DEATHS = {
     "terminated in a thread's race": (("chunking", 8, TERM, "thread"), -TERM, []),
     "hung up": (("kernel", 1, int(signal.SIGHUP), "main"), -signal.SIGHUP, []),
     "the program handles the signal": (("kernel", 1, TERM, "handled"), 0, []),
+    "Ctrl-C, beside a daemon thread": (("chunking", 1, int(signal.SIGINT), "exits"), 0, []),
     "crashed in a check": (("kernel", 1, KILL, "main"), -KILL, ["attention-kernel"]),
     "crashed in the race": (("kv-layout", 4, SEGV, "main"), -SEGV, ["kv-layout"]),
     "crashed in the stock call": (("stock", 6, KILL, "main"), -KILL, []),
@@ -62,7 +68,6 @@ DEATHS = {
 
 @pytest.fixture(scope="module")
 def died(tmp_path_factory):
-
     homes = {name: str(tmp_path_factory.mktemp("home")) for name in DEATHS}
     cases = [[homes[name], *death] for name, (death, _, _) in DEATHS.items()]
     endings = rig.run(CHILDREN, args=[json.dumps(SHIPPED), json.dumps(cases)]).json
@@ -93,3 +98,39 @@ def test_a_trial_leaves_the_programs_signal_handler_working(scripted):
     finally:
         signal.signal(signal.SIGTERM, before)
     assert (received, scripted.choice()) == ([signal.SIGTERM], "stock")
+
+
+def test_a_handler_that_is_set_during_another_threads_trial_stays():
+    program = """
+        import signal, tempfile, threading
+        from rocm_boost.tuning import signals
+
+        barrier = threading.Barrier(2)
+
+        def trial():
+            with tempfile.TemporaryFile() as file, signals.noted_in(file):
+                barrier.wait(), barrier.wait()
+
+        (thread := threading.Thread(target=trial)).start()
+        barrier.wait()
+        signal.signal(signal.SIGTERM, lambda *_: print('"handled"'))
+        barrier.wait(), thread.join()
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert rig.run(program).json == "handled"
+
+
+@pytest.mark.parametrize("way", ["stock", "kernel"])
+def test_what_the_programs_signal_handler_raises_reaches_it_and_bans_nothing(scripted, way):
+    def time_out(*_):
+        del scripted.faults[way]
+        raise TimeoutError
+
+    scripted.faults[way] = lambda _: signal.raise_signal(signal.SIGUSR1)
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with boosted() as boost, pytest.raises(TimeoutError):
+            scripted.call()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (scripted.outcomes(), boost.warnings) == ({}, [])

@@ -88,3 +88,12 @@ def test_4000_stale_results_are_kept_and_never_read_again(
         scripted.call()
     assert 0 < sum(map(len, read)) < 20_000
     assert len(scripted.stored()) == 4001
+
+
+def test_format_1_is_copied_again_if_the_copy_is_deleted(scripted, boost_home, winner):
+    save_as_format_1(boost_home, [winner])
+    for _ in range(2):
+        with boosted(disable="trial"):
+            scripted.call()
+        assert scripted.ran == ["kernel"]
+        store.Store(boost_home).file_of(winner.key.stack).unlink()

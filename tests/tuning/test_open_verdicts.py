@@ -9,8 +9,8 @@ import torch
 import rocm_boost
 from rocm_boost.ops import tiles
 from rocm_boost.patches import attention_kernel
-from rocm_boost.tuning import store
-from rocm_boost.tuning.results import STOCK
+from rocm_boost.tuning import conditions, files, store
+from rocm_boost.tuning.results import STOCK, Candidate, Timing
 from tests.rig.boost import boosted
 
 NEW_TILE = tiles.AttentionTile(32, 16, 2, 1)
@@ -175,3 +175,36 @@ def test_a_winner_that_an_earlier_release_let_through_is_checked_again(scripted,
     scripted.faults["kernel"] = torch.zeros_like
     assert run(scripted)
     assert scripted.stored()[0].choice == STOCK
+
+
+def test_tune_lifts_the_ban_on_a_candidate_whose_error_has_gone(scripted):
+    scripted.seconds["kv-layout"], scripted.faults["kv-layout"] = 2e-3, lambda _: 1 / 0
+    run(scripted)
+    assert scripted.outcomes()["kv-layout"] == "failed"
+    scripted.faults.clear()
+    run(scripted, tuning="1")
+    assert (run(scripted), scripted.ran) == (False, ["kv-layout"])
+
+
+def test_a_trial_keeps_what_another_process_noted_meanwhile(scripted, boost_home):
+    ban = Timing(Candidate("kv-layout"), "failed")
+
+    def elsewhere(output):
+        (result,) = scripted.stored()
+        store.Store(boost_home).update([dataclasses.replace(result.noting(ban), unannounced=True)])
+        del scripted.faults["kernel"]
+        return output
+
+    scripted.faults["kernel"] = elsewhere
+    run(scripted)
+    (result,) = scripted.stored()
+    assert (result.unannounced, list(result.dropped.values())) == (True, [ban])
+
+
+def test_an_open_class_reads_no_file_while_no_trial_may_run(scripted, monkeypatch):
+    run(scripted, set="trial.seconds=0")
+    assert scripted.stored()[0].is_open
+    with boosted(), conditions.paused("for good"):
+        scripted.call()
+        monkeypatch.setattr(files, "read_bytes", pytest.fail)
+        scripted.assert_right(scripted.call())

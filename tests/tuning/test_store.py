@@ -157,3 +157,16 @@ def test_what_could_not_be_read_back_is_never_written(tmp_path):
     with pytest.raises(files.StoreError, match="cannot write"):
         store.Store(tmp_path).update([broken])
     assert store.Store(tmp_path).every_file() == []
+
+
+def test_a_thread_that_asks_while_another_is_reading_gets_the_results(tmp_path, monkeypatch):
+    store.Store(tmp_path).update(SAMPLES)
+    kept, key, read_bytes, seen = store.Store(tmp_path), SAMPLES[0].key, files.read_bytes, []
+
+    def overtaken(path):
+        monkeypatch.setattr(files, "read_bytes", read_bytes)
+        seen.append(kept.get(key))
+        return read_bytes(path)
+
+    monkeypatch.setattr(files, "read_bytes", overtaken)
+    assert [kept.get(key), *seen] == [SAMPLES[0]] * 2

@@ -7,7 +7,7 @@ from rocm_boost.calls.sdpa.call import SdpaCall
 from rocm_boost.calls.sdpa.stock import SDPA
 from rocm_boost.state import process
 from rocm_boost.tuning import sizes
-from tests.rig.boost import boosted
+from tests.rig.boost import boosted, no_limits
 from tests.rig.scripted_trial import quick_kernel
 
 ONLY_OURS = "chunking,kv-layout"
@@ -134,3 +134,13 @@ def test_after_a_no_the_later_steps_of_a_generation_are_not_decided_again(script
         scripted.call(cross(scripted, 1, 602))
         assert not any(tally.failure for tally in process.tallies.values())
     assert scripted.choice() == "stock"
+
+
+def test_a_shipped_rule_is_also_kept_from_the_edge_where_it_is_slower(scripted):
+    scripted.seconds["chunking"] = 5e-3
+    scripted.pace = lambda way, _, keys: 4 if way == "chunking" and keys < 500 else 1
+    with boosted(arch="gfx1201", set=no_limits("chunking"), disable="attention-kernel,kv-layout"):
+        scripted.call()
+        assert scripted.ran[-1] == "chunking"
+        scripted.call([scripted.inputs()[0], *scripted.inputs(320)[1:]])
+    assert [result.choice.patch for result in scripted.stored()] == ["chunking", "stock"]

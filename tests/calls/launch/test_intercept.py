@@ -123,8 +123,8 @@ def test_core_a_launcher_traced_by_torch_compile_still_runs(backend, device):
 @pytest.mark.slow
 def test_a_trial_rehearses_in_scratch_memory_and_launches_for_real_once(workload, monkeypatch):
     monkeypatch.setattr("rocm_boost.tuning.sizes.MIN_FLOPS", 0)
-    monkeypatch.setattr("rocm_boost.tuning.race.MAX_ROUNDS", 1)
-    monkeypatch.setattr("rocm_boost.tuning.trial.MAX_CANDIDATES", 1)
+    monkeypatch.setattr("rocm_boost.tuning.race._MAX_ROUNDS", 1)
+    monkeypatch.setattr("rocm_boost.tuning.conditions.SECONDS", 0)
     job = hosts.build(workload, **(SHAPE if workload == ENCODER else PAGED))
     settings = {"set": f"{NAME}.block_n=16", "disable": "attention-kernel"}
     with rocm_torch("gfx1151"), boosted(**settings), hosts.watching(workload) as seen:

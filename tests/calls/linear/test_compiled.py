@@ -1,11 +1,15 @@
 """SGLang's linear layers under `torch.compile`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from rocm_boost.tuning import trial
 from tests.rig.boost import boosted
 from tests.rig.linear_layer import Linear
+from tests.rig.stand_in_gpu import stand_in_gpu
 
 pytestmark = pytest.mark.usefixtures("no_aiter_yet")
 
@@ -82,3 +86,14 @@ def test_a_graph_that_holds_our_op_obeys_a_failure_and_the_kill_switch(host, ait
     with boosted(arch="gfx1250", disable="gemm"):
         layer.check(layer.input(5), compiled)
     assert len(aiter.calls) == 2
+
+
+def test_a_layer_of_fixed_size_gets_its_trial_while_it_is_traced(host, monkeypatch):
+    monkeypatch.setattr("rocm_boost.tuning.sizes.MIN_FLOPS", 0)
+    layer = Linear(host)
+    with stand_in_gpu("gfx1201"), boosted(), mock.patch.object(trial, "run") as run:
+        x = layer.input(130)
+        layer.check(x, torch.compile(layer, fullgraph=True, backend="aot_eager"))
+    contest, template = run.call_args_list[0].args
+    assert (contest.spec.m, template.x.shape) == (130, x.shape)
+    assert run.call_args_list[0].kwargs == {"is_live": False}

@@ -25,10 +25,15 @@ FOUND = Result(
     (Timing(STOCK, results.TIMED, 3.0), Timing(Candidate("kv-layout"), results.TIMED, 2.0)),
     tuned=True,
 )
-# Stores a result, then reports each signal until its input ends.
+# Stores results, starts a candidate for the last, then reports each signal until its input ends.
 LISTENER = """
 import os, signal, sys
-open(os.path.join(os.environ["ROCM_BOOST_HOME"], "results.json"), "w").write(sys.argv[1])
+from rocm_boost import runtime
+from rocm_boost.tuning import crashes, formats, results, store
+found = formats.loads(sys.argv[1].encode())
+with runtime.using(runtime.read_settings(os.environ)):
+    store.current().update(found)
+    crashes._path(found[-1].key).write_text('["kv-layout", {}]')
 for number in signal.SIGINT, signal.SIGUSR1:
     signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
 print("ready", flush=True)
@@ -89,8 +94,7 @@ def test_the_built_in_search_outlives_a_candidate_that_crashes(boost_home):
 
 @pytest.mark.slow
 def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
-    attempt = Timing(Candidate("kv-layout"), results.RUNNING)
-    unfinished = Result(FOUND.key._replace(size="another size"), None, (attempt,))
+    unfinished = Result(FOUND.key._replace(size="another size"))
     stored = formats.dumps([FOUND, unfinished])
     process = start("--", sys.executable, "-c", LISTENER, stored, home=boost_home)
     try:
@@ -112,7 +116,8 @@ def test_each_signal_arrives_once_and_what_was_found_is_shown(boost_home):
     assert out == ""
     assert "1.50x" in err
     assert "now: kv-layout" in err
-    assert list(store.Store(boost_home).load().values()) == [FOUND, Result(unfinished.key)]
+    assert list(store.Store(boost_home).load().values()) == [FOUND, unfinished]
+    assert not list(boost_home.rglob("*.running"))
 
 
 def test_a_signal_that_nohup_ignores_stays_ignored_for_the_command(tune):

@@ -142,8 +142,10 @@ def test_export_replaces_neither_the_store_nor_a_pipe(tune, kept, file, tmp_path
 def test_reset_sets_each_unreadable_store_aside(tune, kept, file):
     files.write(file, [result()])
     contents = ["{corrupt", '{"format": 99}']
-    for text in contents:
-        kept.path.write_text(text)
+    kept.path.mkdir(exist_ok=True)
+    paths = [kept.folder / "results.json", kept.file_of(result().key.stack)]
+    for path, text in zip(paths, contents, strict=True):
+        path.write_text(text)
         assert "--reset" in tune("--import", file, code=1)
         assert "set-aside" in tune("--reset")
     assert [path.read_text() for path in sorted(kept.folder.glob("*set-aside*"))] == contents

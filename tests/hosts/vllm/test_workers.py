@@ -1,6 +1,7 @@
 """vLLM's workers get the same patches and kill switches as the program that starts them."""
 
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -110,3 +111,20 @@ def test_no_trial_while_vllm_profiles_memory(monkeypatch):
     with boosted(arch="gfx1151", disable="trial-pause"), mem_utils.memory_profiling(baseline):
         assert conditions.bad_moment() is None
         assert patch(rocm_boost.status(), "trial-pause")["state"] == "disabled"
+
+
+@pytest.mark.parametrize(("disable", "is_paused"), [("", True), ("vllm.cache-sizing", False)])
+def test_no_trial_while_vllm_sizes_its_cache(disable, is_paused):
+    from vllm.v1.worker import gpu_worker
+
+    from rocm_boost.tuning import conditions
+
+    def profile_run(**_):
+        raise MemoryError(conditions.is_paused())
+
+    worker = mock.MagicMock()
+    worker.model_runner.profile_run = profile_run
+    with boosted(arch="gfx1151", disable=disable):
+        with pytest.raises(MemoryError, match=str(is_paused)):
+            gpu_worker.Worker.determine_available_memory(worker)
+        assert not conditions.is_paused()
