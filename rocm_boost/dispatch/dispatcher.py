@@ -153,7 +153,8 @@ class Dispatcher:
             plan = decision.plan()
             if spec.replayed and not process.thread.is_warming_up:
                 decision.note_capture()
-            for_graph = self._capture_to_prepare(spec)
+            if decision.has_speed_ups:
+                for_graph = self._capture_to_prepare(spec)
         except Exception as error:  # A fault in measuring must not cost a repair.
             self._stop([each for each in self.patches if not each.patch.repair], log.summary(error))
             plan, outline = decision.plan_for(None), None

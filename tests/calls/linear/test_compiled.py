@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from rocm_boost.tuning import trial
 from tests.rig.boost import boosted
 from tests.rig.linear_layer import Linear
-from tests.rig.stand_in_gpu import stand_in_gpu
+from tests.rig.rocm_torch import rocm_torch
 
 pytestmark = pytest.mark.usefixtures("no_aiter_yet")
 
@@ -91,7 +91,7 @@ def test_a_graph_that_holds_our_op_obeys_a_failure_and_the_kill_switch(host, ait
 def test_a_layer_of_fixed_size_gets_its_trial_while_it_is_traced(host, monkeypatch):
     monkeypatch.setattr("rocm_boost.tuning.sizes.MIN_FLOPS", 0)
     layer = Linear(host)
-    with stand_in_gpu("gfx1201"), boosted(), mock.patch.object(trial, "run") as run:
+    with rocm_torch("gfx1201"), boosted(), mock.patch.object(trial, "run") as run:
         x = layer.input(130)
         layer.check(x, torch.compile(layer, fullgraph=True, backend="aot_eager"))
     contest, template = run.call_args_list[0].args
