@@ -60,7 +60,7 @@ def declare_torchvision_ops(_module):
     """PyPI's torchvision cannot load its library beside a CPU torch, yet registers these ops."""
     import torch
 
-    if torch.version.cuda or torch.version.hip:
+    if torch._C._has_cuda:  # Not `torch.version.hip`, which a test may have set.
         return
     for name in ("nms", "qnms"):
         if not hasattr(torch.ops.torchvision, name):
