@@ -5,11 +5,13 @@
 One process after another meets each shape, starting from an empty store, and only the hook patches
 it. With --busy, another process loads the GPU in bursts meanwhile. The first that runs no trial
 must give the bits of the one before. Then a last process times every choice on a quiet GPU, in
-turns with the stock call and the runner-up. On an AMD card, leave ROCM_BOOST_ARCH out.
+turns with the stock call, the runner-up, and the "routed" call: the stock one after a stored "no".
+On an AMD card, leave ROCM_BOOST_ARCH out.
 """
 
 import argparse
 import contextlib
+import dataclasses
 import hashlib
 import json
 import math
@@ -110,12 +112,20 @@ def forcing(candidate: Candidate) -> Settings:
     return runtime.read_settings({**os.environ, **forced})
 
 
-def time_again(workload: str, shape: dict[str, Any], result: Result | None) -> dict[str, Any]:
+def with_every_verdict_a_no(folder: Path) -> Path:
+    found, other = store.Store(folder).load().values(), folder / "no"
+    store.Store(other).update(dataclasses.replace(result, choice=STOCK) for result in found)
+    return other
+
+
+def time_again(
+    workload: str, shape: dict[str, Any], result: Result | None, noes: Path
+) -> dict[str, Any]:
     """The chosen path's speed against each other one, as medians of paired rounds."""
-    nothing_stored = {"ROCM_BOOST_DISABLE": "trial", "ROCM_BOOST_HOME": os.devnull}
+    only_routing = {"ROCM_BOOST_DISABLE": "trial", "ROCM_BOOST_HOME": str(noes)}
     modes = {
         "stock": runtime.STOPPED,
-        "routed": runtime.read_settings({**os.environ, **nothing_stored}),
+        "routed": runtime.read_settings({**os.environ, **only_routing}),
         "chosen": runtime.read_settings({**os.environ, "ROCM_BOOST_DISABLE": "trial"}),
     }
     losers = (
@@ -157,7 +167,10 @@ def child(step: str, pattern: str, folder: Path) -> None:
         rows = {name: meet(*entry, store.Store(folder)) for name, entry in shapes.items()}
     else:
         found = json.loads((folder / "found.json").read_text())
-        rows = {name: time_again(*entry, latest(found[name])) for name, entry in shapes.items()}
+        noes = with_every_verdict_a_no(folder)
+        rows = {
+            name: time_again(*entry, latest(found[name]), noes) for name, entry in shapes.items()
+        }
     (folder / "rows.json").write_text(json.dumps(rows))
 
 
