@@ -26,6 +26,13 @@ def test_the_order_of_dimensions_is_kept_and_no_elements_overlap(shape, resized,
     assert sorted(kept, key=other.stride) == sorted(kept, key=tensor.stride)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.bool])
+def test_the_values_repeat_and_the_programs_random_state_is_left_alone(dtype):
+    tensor, state = torch.zeros(8, 8, dtype=dtype), torch.get_rng_state()
+    assert torch.equal(Seeds(CPU).like(tensor), Seeds(CPU).like(tensor))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_gaps_alignment_and_broadcasts_are_kept_but_not_a_whole_cache():
     like = Seeds(CPU).like
     fused = torch.zeros(10, 3, 2, 12)[:, 1]
