@@ -32,6 +32,8 @@ class Dispatcher:
 
     A *signature* is any hashable value that differs between calls whose specs differ, and so
     includes `is_replayed()`. An *outline* is a cheaper one, of sizes, dtype and device alone.
+
+    A failure while deciding never reaches the caller: it warns, and stops the site's speed-ups.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Dispatcher:
             spec = call.describe()
             hash(spec)
         except Exception as error:
-            cause = log.summary(error)
+            cause = _our_failure(error)
         else:
             return (self.plan_for(call, (spec, conditions.is_replayed())) or run_stock)(call)
         result = call.stock()  # If this raises too, the input was at fault, and we were not.
@@ -66,7 +68,7 @@ class Dispatcher:
     def plan_for(
         self, call: Call, signature: Hashable, outline: Hashable | None = None
     ) -> Runner | None:
-        """The function that makes calls of this signature, or None for stock. Never raises."""
+        """The function that makes calls of this signature, or None for stock."""
         plan: Runner | None = self.plans.get(signature, UNDECIDED)
         if plan is UNDECIDED:
             plan = self.safely(functools.partial(self._decide, call, signature, outline))
@@ -77,14 +79,14 @@ class Dispatcher:
         """Run a call's trial before any such call is made: at load time, or while it is traced.
 
         Only the layout of the template's tensors is read. Returns whether a speed-up may take such
-        calls. Never raises.
+        calls.
         """
         return bool(self.safely(lambda: self._decision_for(template).settle(template)))
 
     def when_tracing(
         self, describe: Callable[[], Spec], template: Callable[[], Call] | None, *, is_fixed: bool
     ) -> PatchKind | None:
-        """What may take a traced call. Never raises.
+        """What may take a traced call.
 
         `describe` gives it at the largest sizes that the graph could meet, and `template` makes it
         at the sizes that it is being traced with, if those are known. `is_fixed` says that the
@@ -129,9 +131,7 @@ class Dispatcher:
         try:
             return step()
         except Exception as error:
-            if signals.is_from_a_handler(error):
-                raise
-            self._stop(self.patches, log.summary(error))
+            self._stop(self.patches, _our_failure(error))
             return None
 
     def _keep(self, signature: Hashable, plan: Runner | None) -> None:
@@ -156,7 +156,8 @@ class Dispatcher:
             if decision.has_speed_ups:
                 for_graph = self._capture_to_prepare(spec)
         except Exception as error:  # A fault in measuring must not cost a repair.
-            self._stop([each for each in self.patches if not each.patch.repair], log.summary(error))
+            speed_ups = [each for each in self.patches if not each.patch.repair]
+            self._stop(speed_ups, _our_failure(error))
             plan, outline = decision.plan_for(None), None
         plan = plan and call.like_stock(plan)
         if for_graph:
@@ -253,6 +254,13 @@ class Dispatcher:
         name = self.site.serves.name
         process.tally(name, self.site.name).calls += 1
         log.info_once(name, "%s took effect at %s", name, self.site.name)
+
+
+def _our_failure(error: Exception) -> str:
+    """Its summary. What the program's signal handler raised is not ours, and goes on to it."""
+    if signals.is_from_a_handler(error):
+        raise error
+    return log.summary(error)
 
 
 def _describe(call: Call) -> Spec:

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import rocm_boost
+from rocm_boost.tuning.store import Store
 from tests import rig
 from tests.rig.boost import boosted, no_limits
 
@@ -134,3 +135,20 @@ def test_what_the_programs_signal_handler_raises_reaches_it_and_bans_nothing(scr
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert (scripted.outcomes(), boost.warnings) == ({}, [])
+
+
+def test_a_handlers_error_during_a_look_at_the_store_reaches_the_program(scripted, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with boosted() as boost:
+            with monkeypatch.context() as patch:
+                patch.setattr(Store, "get", lambda *_: signal.raise_signal(signal.SIGUSR1))
+                with pytest.raises(TimeoutError):
+                    scripted.call()
+            scripted.call()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (scripted.choice(), boost.warnings) == ("stock", [])
