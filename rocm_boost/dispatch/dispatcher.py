@@ -58,7 +58,7 @@ class Dispatcher:
             spec = call.describe()
             hash(spec)
         except Exception as error:
-            cause = _our_failure(error)
+            cause = signals.our_failure(error)
         else:
             return (self.plan_for(call, (spec, conditions.is_replayed())) or run_stock)(call)
         result = call.stock()  # If this raises too, the input was at fault, and we were not.
@@ -131,7 +131,7 @@ class Dispatcher:
         try:
             return step()
         except Exception as error:
-            self._stop(self.patches, _our_failure(error))
+            self._stop(self.patches, signals.our_failure(error))
             return None
 
     def _keep(self, signature: Hashable, plan: Runner | None) -> None:
@@ -157,7 +157,7 @@ class Dispatcher:
                 for_graph = self._capture_to_prepare(spec)
         except Exception as error:  # A fault in measuring must not cost a repair.
             speed_ups = [each for each in self.patches if not each.patch.repair]
-            self._stop(speed_ups, _our_failure(error))
+            self._stop(speed_ups, signals.our_failure(error))
             plan, outline = decision.plan_for(None), None
         plan = plan and call.like_stock(plan)
         if for_graph:
@@ -254,13 +254,6 @@ class Dispatcher:
         name = self.site.serves.name
         process.tally(name, self.site.name).calls += 1
         log.info_once(name, "%s took effect at %s", name, self.site.name)
-
-
-def _our_failure(error: Exception) -> str:
-    """Its summary. What the program's signal handler raised is not ours, and goes on to it."""
-    if signals.is_from_a_handler(error):
-        raise error
-    return log.summary(error)
 
 
 def _describe(call: Call) -> Spec:

@@ -70,9 +70,8 @@ class PendingTrial:
                 wait.until = timer.clock() + _RETRY_SECONDS
             return str(error)
         except Exception as error:
-            if signals.is_from_a_handler(error):
-                raise
-            wait.until, cause = math.inf, log.summary(error)
+            cause = signals.our_failure(error)
+            wait.until = math.inf
             if not devices.is_out_of_memory(error):
                 log.warn_once(
                     "trial", "a trial at %s broke off (%s)", self._contest.key.site, cause

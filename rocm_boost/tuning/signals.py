@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Iterator
 from io import FileIO
 
+from rocm_boost import log
+
 _FROM_OUTSIDE = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -46,3 +48,10 @@ def is_from_a_handler(error: BaseException) -> bool:
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def our_failure(error: Exception) -> str:
+    """Its summary. What the program's signal handler raised is not ours, and goes on to it."""
+    if is_from_a_handler(error):
+        raise error
+    return log.summary(error)
