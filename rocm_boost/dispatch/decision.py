@@ -16,7 +16,7 @@ from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.runner import CandidateRunner
 from rocm_boost.dispatch.stored import Found, StoredResults
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, pending, toolchain, verdict
+from rocm_boost.tuning import conditions, pending, signals, toolchain, verdict
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result
 from rocm_boost.tuning.trial_call import Runner, run_stock
@@ -257,5 +257,5 @@ class Decision:
         try:
             return question(patch, self._spec)
         except Exception as error:
-            patch.fail(log.summary(error))
+            patch.fail(signals.our_failure(error))
             return None

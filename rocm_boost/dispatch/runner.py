@@ -10,7 +10,7 @@ from rocm_boost.dispatch.call import Call, Spec
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.hardware import devices
 from rocm_boost.state import Tally
-from rocm_boost.tuning import toolchain
+from rocm_boost.tuning import signals, toolchain
 from rocm_boost.tuning.results import Candidate
 from rocm_boost.tuning.trial_call import Runner
 from rocm_boost.verdicts import Why
@@ -44,7 +44,7 @@ class CandidateRunner:
         except Exception as error:
             if _is_the_programs(error):
                 raise
-            cause = log.summary(error)
+            cause = signals.our_failure(error)
             triton_cannot_start = toolchain.is_to_blame(error)
         else:
             for tally in self._tallies:

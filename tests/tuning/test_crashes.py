@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import rocm_boost
+from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.tuning.store import Store
 from tests import rig
 from tests.rig.boost import boosted, no_limits
@@ -137,18 +138,38 @@ def test_what_the_programs_signal_handler_raises_reaches_it_and_bans_nothing(scr
     assert (scripted.outcomes(), boost.warnings) == ({}, [])
 
 
-def test_a_handlers_error_during_a_look_at_the_store_reaches_the_program(scripted, monkeypatch):
-    def time_out(*_):
+@pytest.fixture
+def time_out():
+    """Sends a signal whose handler raises, as a program's timeout does."""
+
+    def handler(*_):
         raise TimeoutError
 
-    before = signal.signal(signal.SIGUSR1, time_out)
-    try:
-        with boosted() as boost:
-            with monkeypatch.context() as patch:
-                patch.setattr(Store, "get", lambda *_: signal.raise_signal(signal.SIGUSR1))
-                with pytest.raises(TimeoutError):
-                    scripted.call()
-            scripted.call()
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+    before = signal.signal(signal.SIGUSR1, handler)
+    yield lambda *_: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize(("owner", "step"), [(Store, "get"), (PatchAtSite, "admits")])
+def test_a_handlers_error_during_a_decision_reaches_the_program(
+    scripted, monkeypatch, time_out, owner, step
+):
+    with boosted() as boost:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, step, time_out)
+            with pytest.raises(TimeoutError):
+                scripted.call()
+        scripted.call()
     assert (scripted.choice(), boost.warnings) == ("stock", [])
+
+
+def test_a_handlers_error_inside_a_winner_reaches_the_program_and_bans_nothing(scripted, time_out):
+    scripted.seconds["kernel"] = 5e-3
+    with boosted() as boost:
+        scripted.call()
+        scripted.faults["kernel"] = time_out
+        with pytest.raises(TimeoutError):
+            scripted.call()
+        scripted.faults.clear()
+        scripted.assert_right(scripted.call())
+    assert (scripted.ran, scripted.choice(), boost.warnings) == (["kernel"], "attention-kernel", [])
