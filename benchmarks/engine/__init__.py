@@ -1,0 +1,1 @@
+"""Benchmarks that run vLLM's real engine."""
