@@ -1,0 +1,125 @@
+"""Who uses the GPU when. Engines compile side by side, and take turns at whatever is timed."""
+
+import time
+from collections.abc import Callable
+
+from benchmarks.engine.engines import LONG, MEDIUM, SHORT, Engine
+from rocm_boost.tuning.pending import REST_SECONDS
+
+NEW_TOKENS = {SHORT: 256, MEDIUM: 64, LONG: 64}
+SHORT_PROMPTS_A_ROUND = 5
+"""Their first token takes milliseconds, so one sample says little."""
+SETTLING_PASSES = 3
+
+Progress = Callable[[str], None]
+
+
+def end_phase(engines: list[Engine]) -> None:
+    for engine in engines:
+        engine.record.setdefault("start_up", {}).update(engine.receive() or {})
+
+
+def run_phase(engines: list[Engine]) -> None:
+    """The next phase of their starts, all at once."""
+    for engine in engines:
+        engine.send("go")
+    end_phase(engines)
+
+
+def note_status(engine: Engine) -> None:
+    engine.record.update(engine.ask("status") or {})
+    if engine.is_boosted and (verdicts := engine.ask("verdicts")) is not None:
+        engine.record["verdicts"] = verdicts
+
+
+def first_requests(engines: list[Engine]) -> None:
+    """They compile kernels, and bring on the trials of prefill."""
+    for context in (SHORT, MEDIUM, LONG):
+        taking_part = [engine for engine in engines if context in engine.contexts]
+        for engine in taking_part:
+            engine.send(("request", context, 4))
+        for engine in taking_part:
+            if (sample := engine.receive()) and len(engines) == 1:
+                engine.record.setdefault("cold", {})[context] = sample
+
+
+def is_settled(engine: Engine) -> bool:
+    """A graph keeps its choice, so only an eager call's verdict can change in this process."""
+    return all(v["final"] or v["replayed"] for v in engine.ask("verdicts") or ())
+
+
+def settle(engines: list[Engine]) -> None:
+    """Repeat the requests until the verdicts are final, or no trial is left to run."""
+    for _ in range(SETTLING_PASSES):
+        engines = [engine for engine in engines if not is_settled(engine)]
+        if not engines:
+            return
+        time.sleep(REST_SECONDS)
+        trials = [
+            [(engine.ask("request", context, 1) or {}).get("trials") for context in engine.contexts]
+            for engine in engines
+        ]
+        engines = [engine for engine, seconds in zip(engines, trials, strict=True) if any(seconds)]
+
+
+def take_sample(engine: Engine, context: int, new_tokens: int) -> None:
+    if sample := engine.ask("request", context, new_tokens):
+        engine.record.setdefault("samples", {}).setdefault(context, []).append(sample)
+
+
+def measure(engines: list[Engine], rounds: int, progress: Progress) -> None:
+    """In interleaved rounds. The short context gets twice as many, since Python's pace varies."""
+    for number in range(rounds):
+        for turn, context in enumerate((SHORT, LONG, SHORT, MEDIUM)):
+            taking_part = [engine for engine in engines if context in engine.contexts]
+            for engine in taking_part[:: -1 if (number + turn // 2) % 2 else 1]:
+                for _ in range(SHORT_PROMPTS_A_ROUND - 1 if context == SHORT else 0):
+                    take_sample(engine, context, 1)
+                take_sample(engine, context, NEW_TOKENS[context])
+        progress(f"round {number + 1} of {rounds}")
+
+
+def compare(engines: list[Engine], rounds: int, progress: Progress) -> None:
+    boosted = [engine for engine in engines if engine.is_boosted]
+    for engine in boosted:
+        run_phase([engine])
+        note_status(engine)
+        progress(f"{engine.name} has warmed up")
+        first_requests([engine])
+        note_status(engine)
+        progress(f"{engine.name} has made its first requests")
+    settle(boosted)
+    measure(engines, rounds, progress)
+    for engine in engines:
+        note_status(engine)
+        engine.stop()
+
+
+def start_again(engines: list[Engine], progress: Progress) -> None:
+    run_phase(engines)
+    for engine in engines:
+        run_phase([engine])
+        note_status(engine)
+        engine.stop()
+        progress(f"{engine.name} has started")
+
+
+def run(engines: list[Engine], main_card: str, rounds: int, progress: Progress) -> None:
+    """The main card's figures come first, in case time runs out."""
+    first = [engine for engine in engines if not engine.first_start]
+    stock = [engine for engine in first if not engine.is_boosted]
+    baseline = [engine for engine in stock if engine.name == f"{main_card}-stock"]
+    end_phase(engines)
+    progress("imported")
+    run_phase(first)
+    progress("compiled")
+    run_phase(stock)  # They time nothing, and mostly compile kernels.
+    progress("the stock engines have warmed up")
+    first_requests(baseline)
+    first_requests([engine for engine in stock if engine not in baseline])
+    progress("the stock engines have made their first requests")
+    if group := [engine for engine in first if engine.card == main_card]:
+        compare(group, rounds, progress)
+    start_again([engine for engine in engines if engine.first_start], progress)
+    if group := [engine for engine in first if engine.card != main_card]:
+        compare(group, rounds, progress)

@@ -1,0 +1,178 @@
+"""One engine. It starts in steps and makes requests, each when the benchmark says so."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+LLAMA_3_2_1B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
+FEW_SEQUENCES = 8
+
+
+def engine_options(backend: str | None, sequences: int, stand_ins: bool) -> dict[str, Any]:
+    compilation: dict[str, Any] = {}
+    options = {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "max_model_len": 33000,
+        "max_num_seqs": sequences,
+        # Ten engines share the card. The share is only checked against its free memory.
+        "kv_cache_memory_bytes": 2 * 2**30,
+        "gpu_memory_utilization": 0.05,
+        "enable_prefix_caching": False,
+        "compilation_config": compilation,
+    }
+    if sequences == FEW_SEQUENCES:
+        compilation["cudagraph_capture_sizes"] = [1, 2, 4, 8]
+    if backend:
+        options["attention_backend"] = backend
+    if stand_ins:  # These would call vLLM's compiled ops.
+        compilation["custom_ops"] = ["none"]
+        compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
+        norms = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
+        options["kernel_config"] = {"ir_op_priority": norms}
+    return options
+
+
+class StartUp:
+    """Times each phase of the start, less the waits between them."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.began = time.perf_counter()
+
+    def end_phase(self, name: str, **more: Any) -> None:
+        self.connection.send({name: time.perf_counter() - self.began, **more})
+
+    def wait_for_turn(self) -> None:
+        self.connection.recv()
+        self.began = time.perf_counter()
+
+
+def start(connection: Connection, model: Path, backend: str | None, sequences: int) -> Any:
+    start_up = StartUp(connection)
+    from benchmarks.engine import stand_ins
+
+    # isort: split
+    from vllm import LLM
+    from vllm.v1.worker.gpu_worker import Worker
+
+    start_up.end_phase("import")
+    start_up.wait_for_turn()
+    allocate_cache = Worker.initialize_from_config
+    capture = {"capture": 0.0}
+
+    def timed(capture_model: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            result = capture_model(*args, **kwargs)
+            capture["capture"] += time.perf_counter() - began
+            return result
+
+        return run
+
+    def allocate_cache_in_turn(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        """No attention kernel has run yet, and so no trial of one."""
+        worker.model_runner.capture_model = timed(worker.model_runner.capture_model)
+        start_up.end_phase("compile")
+        start_up.wait_for_turn()
+        return allocate_cache(worker, *args, **kwargs)
+
+    Worker.initialize_from_config = allocate_cache_in_turn
+    model.mkdir(exist_ok=True)
+    (model / "config.json").write_text(json.dumps(LLAMA_3_2_1B), encoding="utf-8")
+    llm = LLM(str(model), **engine_options(backend, sequences, stand_ins.IN_USE))
+    start_up.end_phase("warm_up", **capture, trials=trial_seconds())
+    return llm.llm_engine
+
+
+def trial_seconds() -> float:
+    from rocm_boost.state import process
+
+    return process.trial_seconds
+
+
+def request(engine: Any, context: int, new_tokens: int) -> dict[str, float]:
+    """Streams one answer, and times its first token apart from the rest."""
+    import torch
+    from vllm import SamplingParams
+
+    seeded = torch.Generator().manual_seed(context)
+    prompt = {"prompt_token_ids": torch.randint(5, 100_000, (context,), generator=seeded).tolist()}
+    sampling = SamplingParams(
+        max_tokens=new_tokens, temperature=0, ignore_eos=True, detokenize=False
+    )
+    arrivals, spent, began = [], trial_seconds(), time.perf_counter()
+    engine.add_request(str(time.time_ns()), prompt, sampling)
+    while engine.has_unfinished_requests():
+        arrivals += [(len(out.outputs[0].token_ids), time.perf_counter()) for out in engine.step()]
+    (first_count, first), (last_count, last) = min(arrivals), max(arrivals)
+    if (first_count, last_count) != (1, new_tokens):
+        raise RuntimeError(f"expected tokens 1 to {new_tokens}, got {first_count} to {last_count}")
+    torch.accelerator.synchronize()  # The next engine's turn starts on an idle GPU.
+    found = {"first_token_ms": (first - began) * 1e3, "trials": trial_seconds() - spent}
+    return found | ({"tokens_per_s": (new_tokens - 1) / (last - first)} if new_tokens > 1 else {})
+
+
+def verdicts(_engine: Any) -> list[dict[str, Any]]:
+    from rocm_boost.tuning import store
+
+    return [
+        {
+            "site": result.key.site,
+            "class": result.key.label,
+            "replayed": result.key.replayed,
+            "choice": str(result.choice),
+            "final": not result.is_open,
+            "seconds": result.seconds,
+            "example": result.example,
+            "timings": {str(t.candidate): t.ms or t.outcome for t in result.timings},
+        }
+        for result in store.current().all().values()
+    ]
+
+
+def status(_engine: Any) -> dict[str, Any]:
+    import torch
+
+    import rocm_boost
+
+    report = rocm_boost.status()
+    sites = [(patch["name"], site) for patch in report["patches"] for site in patch["sites"]]
+    named = {f"{patch} at {site['name']}": site for patch, site in sites}
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "versions": report["versions"] | {h["name"]: h["version"] for h in report["hosts"]},
+        "variables": report["variables"],
+        "calls": {name: site["calls"] for name, site in named.items() if site["calls"]},
+        "failed": {name: s["reason"] for name, s in named.items() if s["state"] == "failed"},
+    }
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    engine = start(connection, **connection.recv())
+    commands = {command.__name__: command for command in (request, verdicts, status)}
+    while True:
+        name, *arguments = connection.recv()
+        connection.send(commands[name](engine, *arguments))
+
+
+if __name__ == "__main__":
+    main()
