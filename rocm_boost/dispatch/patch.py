@@ -37,6 +37,9 @@ class Implementation(Generic[S]):
     """The sites that the gate is for, if its evidence is about one host's kernel. Else all."""
     rule: Callable[[S], str | None] = no_objection
     """What else the shipped rule asks of a call."""
+    upstream: Callable[[S], str | None] = no_objection
+    """Says so if the host has tuned the call itself. The shipped rule was timed against an untuned
+    call, so it then yields, and a trial decides."""
     fits: Callable[[S, Values], Objection] = no_objection
     """Whether these parameters are valid for such a call."""
     predict: Callable[[Site, str, Verdict], Verdict | None] = no_objection

@@ -7,7 +7,7 @@ from typing import Any
 from rocm_boost import log
 from rocm_boost.dispatch.call import Spec
 from rocm_boost.dispatch.patch import Implementation, Objection, Patch, Values
-from rocm_boost.dispatch.site import Site
+from rocm_boost.dispatch.site import Site, no_objection
 from rocm_boost.hardware import architectures
 from rocm_boost.state import Tally, process
 from rocm_boost.tuning.results import Candidate
@@ -39,6 +39,12 @@ class PatchAtSite:
     def user_values(self) -> Values:
         return process.settings.set_for(self.name)
 
+    @property
+    def yields_to_host(self) -> bool:
+        """Whether the host's own tuning suspends the shipped rule. A tile of the user's stands."""
+        has_users_tile = any(p.tile and p.name in self.user_values for p in self.patch.parameters)
+        return self.implementation.upstream is not no_objection and not has_users_tile
+
     def admits(self, spec: Spec) -> bool:
         """The kill switch, the safety guard, and the limits that the user set."""
         if self.is_disabled or self.name in process.settings.bad_tiles:
@@ -62,6 +68,8 @@ class PatchAtSite:
 
     def shipped(self, spec: Spec) -> Candidate | None:
         """The candidate that the shipped rule runs, for a call that the patch admits."""
+        if tuned := self._upstream(spec):
+            self.tally.declines.setdefault(Why.UPSTREAM, tuned)
         reason = self.outside_rule(spec)
         if spec.device.arch in self.gate and not reason:
             return self._first(spec)
@@ -75,7 +83,8 @@ class PatchAtSite:
         if spec.device.arch not in self.gate:
             return None
         outside = self._outside_limits(spec, defaults=True)
-        return self.implementation.rule(spec) or (outside.reason if outside else None)
+        reason = self._upstream(spec) or self.implementation.rule(spec)
+        return reason or (outside.reason if outside else None)
 
     def is_within_rule(self, spec: Spec) -> bool:
         return spec.device.arch in self.gate and not self.outside_rule(spec)
@@ -130,16 +139,14 @@ class PatchAtSite:
 
     def _objection(self, spec: Spec) -> Decline | None:
         objection = _typed(self.implementation.guard(spec))
-        if objection and objection.why is Why.UPSTREAM and self._has_users_tile():
-            objection = None
         return objection or self._outside_limits(spec, defaults=False)
+
+    def _upstream(self, spec: Spec) -> str | None:
+        return self.implementation.upstream(spec) if self.yields_to_host else None
 
     def _first(self, spec: Spec) -> Candidate | None:
         first = next(iter(self.implementation.candidates(spec)), None)
         return None if first is None else self.candidate(spec, first)
-
-    def _has_users_tile(self) -> bool:
-        return any(p.tile and p.name in self.user_values for p in self.patch.parameters)
 
     def _outside_limits(self, spec: Spec, *, defaults: bool) -> Decline | None:
         for limit in self._limits:

@@ -17,7 +17,7 @@ from rocm_boost.hardware.devices import Device
 from rocm_boost.settings import Parameter, flag
 from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial_call import Runner
-from rocm_boost.verdicts import State, Verdict
+from rocm_boost.verdicts import Decline, State, Verdict, Why
 
 if TYPE_CHECKING:
     from rocm_boost.calls.sdpa.call import SdpaCall
@@ -29,6 +29,8 @@ ROWS = Parameter("rows", "queries taken at a time", low=1)
 WARPS = Parameter("warps", "Triton's num_warps", 1, 16, power_of_two=True, tile=True)
 STAGES = Parameter("stages", "Triton's num_stages", 1, 8, tile=True)
 WAVES_PER_EU = Parameter("waves_per_eu", "AMD's occupancy hint; 0 leaves it out", 0, 16, tile=True)
+
+HOSTS_OWN_TILE = Decline(Why.NO_EFFECT, "the host already launches that tile")
 
 
 def block(name: str, meaning: str, high: int = 256) -> Parameter:

@@ -18,12 +18,11 @@ from rocm_boost.dispatch.patch import (
     Values,
 )
 from rocm_boost.hardware.architectures import RDNA3_PLUS
-from rocm_boost.patches._common import block, not_half, padded, too_large, upstream_if_tuned
+from rocm_boost.patches._common import block, not_half, padded, too_large
 from rocm_boost.tuning.trial_call import Runner
 from rocm_boost.verdicts import Decline, Why
 
 _ARGUMENTS = {"block_m": "BLOCK_M", "block_n": "BLOCK_N", "cache_block": "BLOCK_SIZE"}
-_NARROW = Decline(Why.UPSTREAM, "the host already launches a narrow tile")
 
 PACKED_TILES: list[Values] = [{"block_n": width} for width in (32, 16, 64)]
 TEXT_TILES: list[Values] = [
@@ -33,12 +32,15 @@ TEXT_TILES: list[Values] = [
 
 
 def _guard(spec: PrefillSpec) -> Objection:
-    cause = spec.unsupported or not_half(spec.dtype)
-    return cause or (_NARROW if spec.tile["block_n"] <= 32 else None)
+    return spec.unsupported or not_half(spec.dtype)
 
 
 def _guard_packed(spec: PackedPrefillSpec) -> Objection:
     return spec.needs_hosts_tile or _guard(spec)
+
+
+def _upstream(spec: PrefillSpec) -> str | None:
+    return "the host already launches a narrow tile" if spec.tile["block_n"] <= 32 else None
 
 
 def _narrowed(spec: PrefillSpec, values: Values) -> dict[str, int]:
@@ -77,16 +79,16 @@ PATCH = Patch(
             _prepare,
             gate=RDNA3_PLUS,
             timed_at=("vllm.encoder-prefill",),
+            upstream=_upstream,
             fits=_fits,
-            predict=upstream_if_tuned,
         ),
         Implementation(
             PagedPrefillSpec,
             _guard,
             lambda _: TEXT_TILES,
             _prepare,
+            upstream=_upstream,
             fits=_fits,
-            predict=upstream_if_tuned,
         ),
     ),
     parameters=(

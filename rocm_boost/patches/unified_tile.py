@@ -16,6 +16,7 @@ from rocm_boost.dispatch.patch import (
     Values,
 )
 from rocm_boost.patches._common import (
+    HOSTS_OWN_TILE,
     STAGES,
     WARPS,
     WAVES_PER_EU,
@@ -26,10 +27,8 @@ from rocm_boost.patches._common import (
     not_half,
     padded,
     too_large,
-    upstream_if_tuned,
 )
 from rocm_boost.tuning.trial_call import Runner
-from rocm_boost.verdicts import Decline, Why
 
 
 def _tiles(*rows: tuple[int, ...]) -> list[Values]:
@@ -46,16 +45,17 @@ WIDER = _tiles((64, 32, 8, 1, 0), (128, 32, 8, 1, 0), (64, 16, 8, 1, 0), (32, 32
 
 
 def _guard(spec: UnifiedAttentionSpec) -> Objection:
-    upstream = spec.upstream and Decline(Why.UPSTREAM, spec.upstream)
-    return spec.unsupported or not_half(spec.dtype) or upstream
+    return spec.unsupported or not_half(spec.dtype)
 
 
 def _candidates(spec: UnifiedAttentionSpec) -> list[Values]:
     tiles = UP_TO_128 if spec.head_dim <= 128 else WIDER
-    return sorted(tiles, key=lambda tile: _fits(spec, tile) is not None)
+    return sorted(tiles, key=lambda tile: _fits(spec, tile) not in (None, HOSTS_OWN_TILE))
 
 
 def _fits(spec: UnifiedAttentionSpec, values: Values) -> Objection:
+    if values == spec.tile:
+        return HOSTS_OWN_TILE
     rows, keys = int(values["block_m"]), int(values["tile"])
     if rows < spec.heads // spec.kv_heads:
         return "block_m is less than the query heads of one KV head"
@@ -100,8 +100,8 @@ PATCH = Patch(
             _candidates,
             _prepare,
             gate=frozenset({"gfx1150"}),
+            upstream=lambda spec: spec.upstream,
             fits=_fits,
-            predict=upstream_if_tuned,
         ),
     ),
     parameters=(

@@ -1,4 +1,4 @@
-"""A tile for vLLM's 4-bit GEMM on the cards that vLLM has no table for."""
+"""Prefill tiles for vLLM's 4-bit GEMM, which vLLM has tuned for only a few cards."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from rocm_boost.dispatch.patch import (
     Values,
 )
 from rocm_boost.patches._common import (
+    HOSTS_OWN_TILE,
     STAGES,
     WARPS,
     WAVES_PER_EU,
@@ -26,10 +27,8 @@ from rocm_boost.patches._common import (
     block,
     not_half,
     too_large,
-    upstream_if_tuned,
 )
 from rocm_boost.tuning.trial_call import Runner
-from rocm_boost.verdicts import Decline, Why
 
 _TIMED_LAYERS = ((19456, 2560), (2560, 9728), (6144, 2560), (2560, 4096))
 """(N, K) of Qwen3-VL-4B's layers."""
@@ -42,8 +41,7 @@ TILES: list[Values] = [
 
 
 def _guard(spec: W4a16Spec) -> Objection:
-    upstream = spec.upstream and Decline(Why.UPSTREAM, spec.upstream)
-    return spec.unsupported or not_half(spec.dtype) or upstream
+    return spec.unsupported or not_half(spec.dtype)
 
 
 def _candidates(spec: W4a16Spec) -> list[Values]:
@@ -54,6 +52,8 @@ def _candidates(spec: W4a16Spec) -> list[Values]:
 
 
 def _fits(spec: W4a16Spec, values: Values) -> Objection:
+    if values == spec.tile:
+        return HOSTS_OWN_TILE
     rows, columns, depth = (int(values[f"block_{side}"]) for side in "mnk")
     if spec.group_size % depth:  # The kernel loads one scale for each step along K.
         return f"block_k={depth} does not divide the group size, {spec.group_size}"
@@ -83,8 +83,8 @@ PATCH = Patch(
             _candidates,
             _prepare,
             gate=frozenset({"gfx1150"}),
+            upstream=lambda spec: spec.upstream,
             fits=_fits,
-            predict=upstream_if_tuned,
         ),
     ),
     parameters=(

@@ -43,12 +43,12 @@ def describe(
         if stopped or not process.settings.disabled.isdisjoint({patch.name, name}):
             named = "it" if patch.name in process.settings.disabled else name
             sites[name] = stopped or Verdict(State.DISABLED, f"ROCM_BOOST_DISABLE names {named}")
-    verdict = _most_active(sites.values())
+    verdict = _most_active(sites.values() or [Verdict(State.UNSUPPORTED, "no host has its site")])
     reason = verdict.text
     if verdict.state is State.TRIAL:  # Other sites still await their trials.
         reason = next((v.text for v in sites.values() if v.lost_its_trials), reason)
     missing = [site.host for site in places if not installed.folder(site.host)]
-    if verdict.state is State.UNSUPPORTED and len(missing) == len(sites):
+    if verdict.state is State.UNSUPPORTED and missing and len(missing) == len(sites):
         *others, last = ["torch"] if "torch" in missing else dict.fromkeys(missing)
         reason = f"needs {', '.join(others)} or {last}" if others else f"needs {last}"
     return {
@@ -112,8 +112,6 @@ def _site(
         return Verdict(State.OFF, reason)
     if patch.name in process.settings.bad_tiles:
         return Verdict(State.OFF, "ROCM_BOOST_SET gives it an invalid tile")
-    if Why.UPSTREAM in tally.declines and not tally.calls:
-        return Verdict(State.UPSTREAM, tally.declines[Why.UPSTREAM])
     models = {(gpu.name, gpu.arch): gpu for gpu in gpus}.values()
     verdicts = [_if_reached(site, gpu, on_card(gpu)) for gpu in models]
     verdict = _most_active(verdicts or [Verdict(State.OFF, "no AMD GPU")])
@@ -149,7 +147,9 @@ def _at_load_time(gpu: Device) -> Verdict:
 
 def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
     patch, arch = at_site.patch, gpu.arch or gpu.name
-    if at_site.is_enabled:
+    if tuned := _tuned_by_host(at_site, arch):
+        verdict = Verdict(State.UPSTREAM, tuned)
+    elif at_site.is_enabled:
         verdict = Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
     elif patch.rescue and gpu.arch:
         verdict = Verdict(State.ON, "if attention cannot launch or fit")
@@ -161,11 +161,17 @@ def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
     else:
         verdict = Verdict(State.TRIAL, f"no shipped rule for {arch}")
     verdict = at_site.implementation.predict(at_site.site, arch, verdict) or verdict
-    if patch.repair or at_site.is_enabled or verdict.state is State.OFF:
+    if patch.repair or verdict.state is State.OFF or (at_site.is_enabled and not tuned):
         return verdict
-    found = _with_results(at_site, gpu, verdict)
-    # A win here shows that the host does not do it all, whatever its source suggests.
-    return verdict if verdict.state is State.UPSTREAM and found.state is not State.ON else found
+    return _with_results(at_site, gpu, verdict)
+
+
+def _tuned_by_host(at_site: PatchAtSite, arch: str) -> str | None:
+    """What a real launch has shown, or else what the host's source suggests."""
+    site, seen = at_site.site, at_site.tally.declines.get(Why.UPSTREAM)
+    if seen or at_site.is_enabled or not at_site.yields_to_host:
+        return seen
+    return site.upstream(site.source(), arch)
 
 
 def _with_results(at_site: PatchAtSite, gpu: Device, verdict: Verdict) -> Verdict:
@@ -183,7 +189,7 @@ def _with_results(at_site: PatchAtSite, gpu: Device, verdict: Verdict) -> Verdic
         gains = [a / b for r in won if (a := r.ms(STOCK)) and (b := r.ms(r.choice))]
         best = f", up to {max(gains):.2f}x" if gains else ""
         return Verdict(State.ON, f"measured here: chosen in {len(won)} of {classes}{best}")
-    if raced and (verdict.state is State.TRIAL or any(r.within_rule for r in raced)):
+    if raced and (verdict.state is not State.ON or any(r.within_rule for r in raced)):
         return Verdict(
             State.OFF, f"measured here: not chosen in {classes} so far", lost_its_trials=True
         )
@@ -191,6 +197,9 @@ def _with_results(at_site: PatchAtSite, gpu: Device, verdict: Verdict) -> Verdic
         return verdict
     if gpu.arch is None:
         return Verdict(State.OFF, f"the architecture of {gpu.name} is not known")
+    if verdict.state is State.UPSTREAM:
+        racing = Verdict(State.TRIAL, "races the host's tuned launch at first use")
+        return racing if conditions.are_on(gpu) else verdict
     if conditions.are_on(gpu):
         return Verdict(State.TRIAL, "measured at first use" + ("" if gpu.is_gpu else " on a GPU"))
     if settings.TRIAL in process.settings.disabled:

@@ -27,31 +27,38 @@ def test_vllm_encoder_gets_a_narrow_tile_and_nothing_else():
     with boosted(arch="gfx1150") as boost:
         assert hosts.changes(ENCODER, job.run) == narrowing()
         assert boost.calls(NAME) == len(narrowing())
-        assert hosts.site_state(NAME, ENCODER) == ("on" if narrowing() else "upstream")
+        assert hosts.site_state(NAME, ENCODER) == ("on" if narrowing() else "trial")
         assert boost.warnings == []
 
 
-def test_vllm_upstream_is_predicted_before_any_launch():
+def test_vllm_narrow_tile_is_predicted_before_any_launch():
     hosts.module(ENCODER), hosts.module(TEXT)
-    with boosted(arch="gfx1201"):
-        assert hosts.site_state(NAME, ENCODER) == ("on" if narrowing() else "upstream")
-        text = "upstream" if hosts.since("vllm", "0.35") else "trial"
+    with boosted(arch="gfx1200"):
+        assert hosts.site_state(NAME, ENCODER) == ("on" if narrowing() else "trial")
         is_the_default = hosts.since("vllm", "0.26")
-        assert hosts.site_state(NAME, TEXT) == (text if is_the_default else "off")
+        assert hosts.site_state(NAME, TEXT) == ("trial" if is_the_default else "off")
+
+
+@pytest.fixture
+def wide_tile(monkeypatch):
+    """The launch that the shipped rule was timed against, in any release."""
+    host = hosts.module(ENCODER)
+    monkeypatch.setattr(host, "_prefer_narrow_kv_tile", lambda: False, raising=False)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("wide_tile")
 def test_vllm_gate_is_rdna_3_and_later():
     job = hosts.build(ENCODER, **PACKED)
     taken = set()
     for arch in FAMILIES:
-        # Narrower than any release's own tile, so that the gate shows on all of them.
-        with boosted(arch=arch, set=f"{NAME}.block_n=16"):
-            if hosts.dry_run(ENCODER, job.run)["BLOCK_N"] == 16:
+        with boosted(arch=arch):
+            if hosts.dry_run(ENCODER, job.run)["BLOCK_N"] == 32:
                 taken.add(arch)
     assert taken == RDNA3_PLUS
 
 
+@pytest.mark.usefixtures("wide_tile")
 def test_vllm_gate_follows_the_tensors_device():
     job = hosts.build(ENCODER, **PACKED)
     settings = {"disable": "trial", "set": f"{NAME}.block_n=16"}
@@ -67,6 +74,7 @@ def test_vllm_kill_switch_beats_enable():
         assert hosts.changes(ENCODER, job.run) == {}
 
 
+@pytest.mark.usefixtures("wide_tile")
 def test_vllm_tile_is_never_widened():
     job = hosts.build(ENCODER, **PACKED)
     with boosted(arch="gfx1150", set=f"{NAME}.block_n=128") as boost:
@@ -74,11 +82,11 @@ def test_vllm_tile_is_never_widened():
         assert (boost.calls(NAME), boost.warnings) == (0, [])
 
 
-def test_vllm_float32_stays_stock_and_is_not_called_upstream():
+def test_vllm_float32_stays_stock_and_does_not_pass_for_a_narrow_tile():
     job = hosts.build(ENCODER, dtype="float32", **PACKED)
     with boosted(arch="gfx1150", enable=NAME, set=f"{NAME}.block_n=16"):
         assert hosts.changes(ENCODER, job.run) == {}
-        assert hosts.site_state(NAME, ENCODER) == ("on" if narrowing() else "upstream")
+        assert hosts.site_state(NAME, ENCODER) == "on"
 
 
 def test_vllm_invalid_tile_gives_one_warning_and_the_stock_launch():

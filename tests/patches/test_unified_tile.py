@@ -166,14 +166,12 @@ def test_batch_invariant_mode_is_left_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
-def test_the_hosts_own_tuning_yields_only_to_the_users_tile(arch, monkeypatch):
+def test_enable_replaces_the_hosts_own_tuning(arch, monkeypatch):
     job = job_for(70)
-    tuned = hosts.since("vllm", "0.34")
     monkeypatch.setattr(hosts.module(UNIFIED), f"is_{arch}", True, raising=False)
     with boosted(arch=arch, enable=NAME) as boost:
-        assert (hosts.changes(UNIFIED, job.run) == {}) == tuned
-        assert boost.calls(NAME) == (not tuned)
-        assert hosts.site_state(NAME, UNIFIED) == ("upstream" if tuned else "on")
+        assert hosts.dry_run(UNIFIED, job.run).items() >= SHIPPED.items()
+        assert (boost.calls(NAME), hosts.site_state(NAME, UNIFIED)) == (1, "on")
     with boosted(arch=arch, enable=NAME, set=f"{NAME}.tile=16"):
         assert hosts.dry_run(UNIFIED, job.run)["TILE_SIZE"] == 16
 

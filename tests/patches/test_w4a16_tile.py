@@ -90,12 +90,13 @@ def test_an_invalid_tile_gives_one_warning_and_the_stock_launch(value, group_siz
         assert cause in warning
 
 
-@pytest.mark.parametrize(("arch", "probe"), [("gfx1151", "_on_gfx1151"), ("gfx1201", "_on_gfx12x")])
-def test_the_hosts_own_table_is_left_alone(arch, probe, monkeypatch):
+@pytest.mark.parametrize("probe", ["_on_gfx1151", "_on_gfx12x"])
+def test_the_shipped_rule_yields_to_the_hosts_own_table(probe, monkeypatch):
     # With groups of 32, one of gfx1151's tuned tiles is an untuned card's tile for a smaller M.
     calls = [call_for(660, n, k, size) for n, k in LAYERS for size in (32, 128)]
     monkeypatch.setattr(hosts.module(W4A16), probe, lambda: True)
     stock = [hosts.dry_run(W4A16, call) for call in calls]
-    with boosted(arch=arch, enable=NAME):
+    with boosted(arch="gfx1150"):  # As if a fork had given that card a table too.
+        assert hosts.site_state(NAME, W4A16) == "on"
         assert [hosts.dry_run(W4A16, call) for call in calls] == stock
-        assert hosts.site_state(NAME, W4A16) == "upstream"
+        assert hosts.site_state(NAME, W4A16) == "trial"

@@ -42,7 +42,7 @@ def test_settings_decide_before_gates():
 
 @pytest.mark.parametrize(
     ("vllm", "encoder", "w4a16"),
-    [("0.14.0", "on", "unsupported"), ("0.30.0", "on", "on"), ("0.35.0", "upstream", "on")],
+    [("0.14.0", "on", "unsupported"), ("0.30.0", "on", "on"), ("0.35.0", "trial", "on")],
 )
 @pytest.mark.slow
 def test_predictions_go_by_the_installed_files(vllm, encoder, w4a16):
@@ -58,6 +58,21 @@ def test_predictions_go_by_the_installed_files(vllm, encoder, w4a16):
     assert "predicted" in found["reason"]
     assert {"name": "vllm", "version": vllm, "tested": True} in report["hosts"]
     assert not {"torch", "wrapt", "rich", "vllm", "diffusers", "sglang"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "place"),
+    [
+        ("gfx1151", "prefill-tile", "vllm.encoder-prefill"),
+        ("gfx1151", "prefill-tile", "vllm.text-prefill"),
+        ("gfx1100", "unified-tile", "vllm.unified"),
+        ("gfx1201", "w4a16-tile", "vllm.w4a16"),
+    ],
+)
+def test_a_tuned_launch_is_upstream_only_where_no_trial_runs(card, name, place):
+    found = site(status_on(card), name, place)
+    assert (found["state"], "tuned launch" in found["reason"]) == ("trial", True)
+    assert site(status_on(card, disable="trial"), name, place)["state"] == "upstream"
 
 
 def test_a_missing_host_is_unsupported(installation):

@@ -101,6 +101,10 @@ class UnifiedAttentionSpec(PrefillSpec):
     upstream: str | None = None
     """Says so if the host has tuned this launch itself."""
 
+    @property
+    def size(self) -> str | None:
+        return _against(self.tile, super().size) if self.upstream else super().size
+
 
 @dataclass(frozen=True)
 class W4a16Spec(MatmulSpec):
@@ -110,6 +114,12 @@ class W4a16Spec(MatmulSpec):
     zero_points: bool
     upstream: str | None = None
     """Says so if the host has tuned this launch itself."""
+    tile: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """What the host was about to launch, under our parameters' names."""
+
+    @property
+    def size(self) -> str | None:
+        return _against(self.tile, super().size) if self.upstream else super().size
 
     @property
     def shape(self) -> str:
@@ -119,6 +129,11 @@ class W4a16Spec(MatmulSpec):
     @property
     def weight_bytes(self) -> int:
         return self.n * self.k // 2
+
+
+def _against(tile: Mapping[str, int], size: str | None) -> str | None:
+    """A host's table can change tile within a size, and a win holds only over the one it met."""
+    return size and f"{size}, against {'x'.join(str(n) for n in tile.values() if n)}"
 
 
 def query_fields(query: Any, kv_heads: int) -> dict[str, Any]:

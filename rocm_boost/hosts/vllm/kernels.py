@@ -28,6 +28,9 @@ _PAST_THE_WINDOW = ("USE_PER_SEQ_CAUSAL", "USE_MM_PREFIX", "USE_R_SWA")
 _QUANTISED = "a quantised cache or output"
 _NARROW, _TUNED = "the host already launches a narrow tile", "vLLM already tunes this launch"
 
+_DEFAULT_OPTIONS = {"warps": 4, "stages": 2, "waves_per_eu": 0}
+"""Triton's, on AMD cards."""
+
 
 def _intercept_text_prefill(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     launcher = find(module, "context_attention_fwd")
@@ -106,6 +109,7 @@ def _describe_unified(
         longest=launchers.noted_longest(),
         causal=causal,
         windowed=windowed,
+        tile={"block_m": launch["BLOCK_M"], "tile": launch["TILE_SIZE"], **_options(launch)},
         upstream=_TUNED if launch.get("num_warps") else None,  # Only its tables set the warps.
         unsupported=specs.first_of(
             launch.grid != grid and f"a split-KV launch, or {specs.UNKNOWN_GRID}",
@@ -125,6 +129,7 @@ def _intercept_w4a16(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -
         output="c_ptr",
         shaped=("a_ptr", "c_ptr", "b_ptr"),
         constants=("BLOCK_M", "BLOCK_N", "BLOCK_K", "group_size", "HAS_ZP"),
+        optional=("PACKED_DEQUANT",),
         needs=("M", "N", "K", "scales_ptr", "zp_ptr"),
         describe=functools.partial(_describe_w4a16, dispatcher),
         seeded=seeded.w4a16,
@@ -135,7 +140,8 @@ def _intercept_w4a16(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -
 
 def _describe_w4a16(dispatcher: Dispatcher, launch: Launch) -> W4a16Spec:
     activations, m, n = launch["a_ptr"], launch["M"], launch["N"]
-    tile = (*launch.pick(("BLOCK_M", "BLOCK_N", "BLOCK_K")), launch.get("num_warps", 4))
+    tile = {f"block_{side}": launch[f"BLOCK_{side.upper()}"] for side in "mnk"} | _options(launch)
+    grid = (-(-m // tile["block_m"]), -(-n // tile["block_n"]))
     return W4a16Spec(
         devices.get(activations.get_device()),
         dtype_name(activations.dtype),
@@ -144,18 +150,29 @@ def _describe_w4a16(dispatcher: Dispatcher, launch: Launch) -> W4a16Spec:
         launch["K"],
         group_size=launch["group_size"],
         zero_points=bool(launch["HAS_ZP"]),
+        tile=tile,
         upstream=None if tile == _untuned_w4a16_tile(m) else _TUNED,
         unsupported=specs.first_of(
-            launch.grid != (-(-m // tile[0]), -(-n // tile[1])) and specs.UNKNOWN_GRID,
+            launch.grid != grid and specs.UNKNOWN_GRID,
             dispatcher.is_batch_invariant() and specs.BATCH_INVARIANT,
         ),
     )
 
 
-def _untuned_w4a16_tile(m: int) -> tuple[int, ...]:
-    """Rows, columns, depth and warps on a card that vLLM has no table for."""
+def _untuned_w4a16_tile(m: int) -> dict[str, int]:
+    """That of a card that vLLM has no table for."""
     rows, columns = (32, 64) if m <= 32 else (64, 64) if m <= 64 else (128, 128)
-    return rows, columns, 32, 4
+    return {"block_m": rows, "block_n": columns, "block_k": 32, **_DEFAULT_OPTIONS}
+
+
+def _options(launch: Launch) -> dict[str, int]:
+    """The signature has only the warps. vLLM picks the others by what else it holds."""
+    given = {
+        "warps": launch.get("num_warps"),
+        "stages": launch.get("num_stages"),
+        "waves_per_eu": launch.get("waves_per_eu"),
+    }
+    return {name: given[name] or default for name, default in _DEFAULT_OPTIONS.items()}
 
 
 def _if_source_has(

@@ -83,9 +83,7 @@ def offered_to_the_trial(job):
 
 
 @pytest.mark.parametrize("workload", KERNELS)
-def test_core_a_seeded_launch_is_right_and_has_data_of_its_own(workload, monkeypatch):
-    if workload == TEXT and launches.since("vllm", "0.35"):  # On RDNA it leaves us nothing to race.
-        monkeypatch.setattr("vllm.platforms.rocm.on_rdna", lambda: False)
+def test_core_a_seeded_launch_is_right_and_has_data_of_its_own(workload):
     shape, all_sizes, expected = KERNELS[workload]
     live = offered_to_the_trial(launches.build(workload, dtype="float16", **shape))
     data = [tensor for tensor in tensors(live) if tensor.ndim]

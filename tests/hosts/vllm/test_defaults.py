@@ -43,7 +43,7 @@ def test_it_agrees_with_vllms_own_choice_of_backends(vllm, card, tmp_path):
     }
     for place, is_reached in reached.items():
         state = site(report, *place)["state"]
-        assert state == "upstream" or (state in ("on", "trial")) == is_reached, place
+        assert (state in ("on", "trial")) == is_reached, place
 
 
 @pytest.mark.parametrize(
