@@ -11,13 +11,13 @@ from torch import Tensor
 from rocm_boost.hardware.devices import kernel_target
 from rocm_boost.ops.attention_checks import Spans, check_dense, check_packed
 from rocm_boost.ops.attention_kernel import Shape, attention_kernel
-from rocm_boost.ops.launch import Launch, LaunchCache, check_tile
+from rocm_boost.ops.launch import Launch, LaunchCache, check_tile, tile_options
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 
 Window = tuple[int | None, int | None]
 
-_UNBOUNDED = 2**30  # Wider than any sequence, and still safe to add to a 32-bit position.
-_LOG2_E = math.log2(math.e)
+UNBOUNDED = 2**30  # Wider than any sequence, and still safe to add to a 32-bit position.
+LOG2_E = math.log2(math.e)
 _NO_SPANS = (None, None, None, None)
 _launches = LaunchCache()
 
@@ -119,8 +119,8 @@ def plan(
         *(query, key, value, out),
         *(spans or _NO_SPANS),
         *[stride // align for stride in strides],
-        *(queries, keys, blocks, heads, heads // key.shape[1], left, right, scale * _LOG2_E),
-        *(align, wide, min(left, right) < _UNBOUNDED, shape, retry),
+        *(queries, keys, blocks, heads, heads // key.shape[1], left, right, scale * LOG2_E),
+        *(align, wide, min(left, right) < UNBOUNDED, shape, retry),
     )
     return Launch(attention_kernel, batch * heads * blocks, args, options)
 
@@ -134,19 +134,20 @@ def _configure(
     main, tail = split_head_dim(head_dim)
 
     def shape(keys: int) -> Shape:
-        # Pairing needs two elements of both rows for each of a warp's 32 threads.
-        pair_from = 4 * 32 * warps // keys if target.startswith("RDNA") else _UNBOUNDED
-        return Shape(head_dim, main, tail, block_m, keys, pair_from)
+        return Shape(head_dim, main, tail, block_m, keys, pair_from(target, warps, keys))
 
-    options = {"num_warps": warps, "num_stages": stages}
-    if target == "NVIDIA":
-        if tail:  # With one stage, main and tail tiles share buffers: see the kernel's `_score`.
-            options["num_stages"] = max(stages, 2)
-        if waves_per_eu > 2:  # The same wish in NVIDIA's terms: a lane has 512 registers to share.
-            options["maxnreg"] = 512 // waves_per_eu // 8 * 8
-    elif waves_per_eu:
-        options["waves_per_eu"] = waves_per_eu
+    options = tile_options(target, warps, safe_stages(target, stages, tail), waves_per_eu)
     return shape(block_n), shape(max(block_n // 2, 16)), options
+
+
+def pair_from(target: str, warps: int, keys: int) -> int:
+    """Pairing needs two elements of both rows for each of a warp's 32 threads."""
+    return 4 * 32 * warps // keys if target.startswith("RDNA") else UNBOUNDED
+
+
+def safe_stages(target: str, stages: int, tail: int) -> int:
+    """With one stage, main and tail tiles share buffers on NVIDIA: see the kernel's `_score`."""
+    return max(stages, 2) if tail and target == "NVIDIA" else stages
 
 
 def _run(
@@ -188,15 +189,15 @@ def _run(
         a, b, c, d = spans
         spans = a.contiguous(), b.contiguous(), c.contiguous(), d.contiguous()
 
-    query, key, value, result = map(_with_dense_rows, (query, key, value, out))
+    query, key, value, result = map(with_dense_rows, (query, key, value, out))
     launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, target)
     if launch.programs:
-        _launches.run(launch, settings, tensors)
+        _launches.run([launch], settings, tensors)
     if result is not out:
         out.copy_(result)
 
 
-def _with_dense_rows(tensor: Tensor) -> Tensor:
+def with_dense_rows(tensor: Tensor) -> Tensor:
     # One copy costs less than gathering every key again for each block of queries.
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
@@ -218,10 +219,10 @@ def _dense(
 def band(causal: bool, window: Window) -> tuple[int, int]:
     """How many keys a query sees to its left and to its right."""
     if window == (None, None):
-        return _UNBOUNDED, 0 if causal else _UNBOUNDED
+        return UNBOUNDED, 0 if causal else UNBOUNDED
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise ValueError(f"window must be a pair (left, right), not {window}")
-    left, right = (_UNBOUNDED if side is None else min(side, _UNBOUNDED) for side in window)
+    left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
     if left < 0 or right < 0:
         raise ValueError(f"window must hold None or sizes from 0, not {window}")
     return left, 0 if causal else right

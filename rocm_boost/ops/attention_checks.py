@@ -27,8 +27,8 @@ def check_packed(
     starts, lengths, key_starts, key_lengths = spans
     check_operands(query=query, key=key, value=value, out=out)
     _check_shapes(query, key, value, ("tokens", "heads", "head_dim"))
-    _check_spans("starts", starts, "lengths", lengths, query.device)
-    _check_spans("key_starts", key_starts, "key_lengths", key_lengths, query.device)
+    check_spans("starts", starts, "lengths", lengths, query.device)
+    check_spans("key_starts", key_starts, "key_lengths", key_lengths, query.device)
     if key_lengths.shape != lengths.shape:
         raise ValueError("key_lengths and lengths must list the same number of sequences")
     if max_length < 0:
@@ -52,7 +52,7 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, axes: tuple[str, ..
     raise ValueError(f"{problem}: got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}")
 
 
-def _check_spans(
+def check_spans(
     starts_name: str, starts: Tensor, lengths_name: str, lengths: Tensor, device: torch.device
 ) -> None:
     for name, tensor in ((starts_name, starts), (lengths_name, lengths)):

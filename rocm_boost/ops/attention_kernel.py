@@ -1,8 +1,7 @@
 """Forward attention in portable Triton. `attention.py` launches it; docs/kernels.md explains it.
 
-One program takes a block of queries of one head, and walks over their keys a tile at a time. It
-keeps `sums`: each row's sum of weights, then its sums of weighted values for the main and the tail
-columns. Triton resolves every test of a constant or of None while it compiles.
+One program takes a block of queries of one head, and walks over their keys a tile at a time, as
+`softmax.py` describes. Triton resolves every test of a constant or of None while it compiles.
 """
 
 # Triton reads annotations as instructions to its compiler, so most arguments must have none.
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from rocm_boost.ops import softmax
 from rocm_boost.ops.portable import dot, narrow
 
 
@@ -29,12 +29,7 @@ class Shape(NamedTuple):
     block_n: int
     pair_from: int
     """The narrowest tile of values whose rows are loaded in pairs."""
-
-
-@triton.jit
-def _pin(tile):
-    """The identity, at no cost in the final code. Triton moves no change of layout across it."""
-    return tl.where(tl.arange(0, tile.shape[0])[:, None] >= 0, tile, tl.zeros_like(tile))
+    has_sinks: bool = False
 
 
 @triton.jit
@@ -61,24 +56,16 @@ def _load(
 
 @triton.jit
 def _load_values(source, count, FIRST: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
-    """The same tile as `_load`; if wide enough, with rows 2i and 2i + 1 in one thread's registers.
-
-    The product with the values sums over rows. RDNA cannot transpose while it reads shared memory,
-    so every warp would gather them 2 bytes at a time. A paired tile is stored transposed instead.
-    """
+    """The same tile as `_load`; if wide enough, with its rows in pairs."""
     if S.pair_from > WIDTH:
         tile = _load(source, count, S.block_n, FIRST, WIDTH, S)
     else:
         base, stride = source
-        # Narrow strips spread a warp over more rows, and so its stores over more memory banks.
-        STRIP: tl.constexpr = WIDTH if WIDTH < 32 else 32
-        columns = FIRST + tl.arange(0, WIDTH // STRIP)[:, None, None] * STRIP
-        columns += tl.arange(0, STRIP)[None, None, :]
-        rows = 2 * tl.arange(0, S.block_n // 2)[None, :, None]
+        rows, columns = softmax.paired_rows(FIRST, WIDTH, S)
         offsets = rows * stride + columns
         even = _load_where(base + offsets, rows, count, columns, FIRST + WIDTH, S)
         odd = _load_where(base + stride + offsets, rows + 1, count, columns, FIRST + WIDTH, S)
-        tile = _pin(tl.join(even, odd).permute(1, 3, 0, 2).reshape(S.block_n, WIDTH))
+        tile = softmax.from_pairs(even, odd, WIDTH, S)
     return tile
 
 
@@ -95,20 +82,16 @@ def _store(target, count, tile, FIRST: tl.constexpr, S: tl.constexpr):
 def _start(queries, count, keys, values, S: tl.constexpr):
     """The operands of every step, each row's largest score so far, and empty sums."""
     # Pinned queries stay in registers, which leaves shared memory to the keys and values.
-    q = _pin(_load(queries, count, S.block_m, 0, S.main, S))
-    q_tail = _pin(_load(queries, count, S.block_m, S.main, S.tail, S)) if S.tail else q
-    ROWS: tl.constexpr = S.block_m  # Triton 3.6 takes no attribute inside a list.
-    MAIN: tl.constexpr = S.main
-    TAIL: tl.constexpr = S.tail if S.tail else 1
-    mass = tl.zeros([ROWS], tl.float32)
-    sums = (mass, tl.zeros([ROWS, MAIN], tl.float32), tl.zeros([ROWS, TAIL], tl.float32))
-    return (q, q_tail, keys, values), tl.full([ROWS], float("-inf"), tl.float32), sums
+    q = softmax.pin(_load(queries, count, S.block_m, 0, S.main, S))
+    q_tail = softmax.pin(_load(queries, count, S.block_m, S.main, S.tail, S)) if S.tail else q
+    peak, sums = softmax.empty(S)
+    return (q, q_tail, keys, values), peak, sums
 
 
 @triton.jit
 def _finish(target, count, sums, S: tl.constexpr):
     mass, total, total_tail = sums
-    share = (1.0 / tl.where(mass == 0.0, 1.0, mass))[:, None]  # No key in sight gives zeros.
+    share = softmax.reciprocal(mass)[:, None]
     _store(target, count, total * share, 0, S)
     if S.tail:
         _store(target, count, total_tail * share, S.main, S)
@@ -136,73 +119,34 @@ def _score(operands, first_key, count, S: tl.constexpr):
     else:
         v_tail = v
         scores = dot(q, k.T)
-    return scores, v, v_tail
-
-
-@triton.jit
-def _accumulate(sums, weights, v, v_tail, S: tl.constexpr):
-    mass, total, total_tail = sums
-    if v.dtype == tl.bfloat16:
-        # Most AMD GPUs have no instruction that rounds to bfloat16. Cutting the low bits off is
-        # about as accurate, provided that `mass` adds up the cut weights: the bias divides out.
-        bits = weights.to(tl.uint32, bitcast=True) & 0xFFFF0000
-        mass += tl.sum(bits.to(tl.float32, bitcast=True), 1)
-        weights = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        mass += tl.sum(weights, 1)
-        weights = weights.to(v.dtype)
-    total = dot(weights, v, total)
-    if S.tail:
-        total_tail = dot(weights, v_tail, total_tail)
-    return mass, total, total_tail
+    return scores, (v, v_tail)
 
 
 @triton.jit
 def _careful_step(operands, peak, sums, scale, first_key, high, band, S: tl.constexpr):
-    """Add a tile of keys, keeping every weight relative to its row's largest score so far.
-
-    Unless None, `high` is the end of the keys, and `band` the first and last that row 0 may see.
-    """
+    """Unless None, `high` is the end of the keys, and `band` the first and last that row 0 sees."""
     count = None if high is None else high - first_key
-    scores, v, v_tail = _score(operands, first_key, count, S)
-    if high is not None:
+    scores, values = _score(operands, first_key, count, S)
+    if high is None:
+        visible = None
+    else:
         columns = tl.arange(0, S.block_n)[None, :]
         visible = columns < count
         if band is not None:
             lead = columns - tl.arange(0, S.block_m)[:, None]
             visible = visible & (lead >= band[0] - first_key) & (lead <= band[1] - first_key)
-        scores = tl.where(visible, scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    origin = new_peak
-    if high is not None:  # A row may have seen no key yet, and inf - inf is NaN.
-        origin = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    # Subtract, then scale. One fused multiply-add would leave the rounding error of
-    # `origin * scale` in the exponent, and for large scores that alone overflows.
-    weights = tl.exp2((scores - origin[:, None]) * scale)
-    decay = tl.exp2((peak - origin) * scale)
-    mass, total, total_tail = sums
-    sums = (mass * decay, total * decay[:, None], total_tail * decay[:, None])
-    return new_peak, _accumulate(sums, weights, v, v_tail, S)
+    return softmax.add_carefully(peak, sums, scores, visible, values, scale, S)
 
 
 @triton.jit
 def _quick_steps(operands, peak, sums, scale, begin, end, S: tl.constexpr):
-    """Add whole tiles with no maximum to find and no sums to rescale, and say whether that held.
-
-    Softmax may be taken relative to any score, and bfloat16 has float32's range. So `peak` can stay
-    as it is, unless a sum overflows or the rounding of `peak * scale` is large enough to matter.
-    """
-    # The small excess outweighs that rounding, so a tie with `peak` is cut to exactly 1.
-    shift = 2.0**-11 - peak * scale
+    """Add whole tiles quickly, and say whether that held."""
+    shift = softmax.quick_shift(peak, scale)
     if begin < end:  # With a bare loop, NVIDIA's assembler waits after each matrix instruction.
         for first_key in range(begin, end, S.block_n):
-            scores, v, v_tail = _score(operands, first_key, None, S)
-            weights = tl.exp2(tl.fma(scores, scale, shift[:, None]))
-            sums = _accumulate(sums, weights, v, v_tail, S)
-    mass, total, total_tail = sums
-    size = mass + tl.sum(tl.abs(total), 1) + tl.sum(tl.abs(total_tail), 1)
-    held = (size < 2.0**120) & (tl.abs(tl.where(begin < end, shift, 0.0)) < 2.0**11)
-    return sums, tl.min(held.to(tl.int32), 0) == 1
+            scores, values = _score(operands, first_key, None, S)
+            sums = softmax.add_quickly(shift, sums, scores, values, scale, S)
+    return sums, softmax.has_held(shift, sums, begin < end)
 
 
 @triton.jit

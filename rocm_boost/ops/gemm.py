@@ -78,7 +78,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, tile: GemmTile | Non
         chosen = tile or gemm_tiles(kernel_target(x.get_device()))[0]
         bias = None if bias is None else bias.contiguous()
         # A strided x is copied: its strides can change with its rows, and each would recompile.
-        _launches.run(plan(x.contiguous(), weight, bias, out, chosen), tile, tensors)
+        _launches.run([plan(x.contiguous(), weight, bias, out, chosen)], tile, tensors)
     return out
 
 

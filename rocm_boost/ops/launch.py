@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -38,43 +39,78 @@ class Launch(NamedTuple):
             return self.kernel[(self.programs,)](*self.args, **self.options)
 
 
+class _Known(NamedTuple):
+    steps: list[tuple[Any, int, bool, tuple[Any, ...]]]
+    """Each launch's compiled kernel, its count of the call's tensors, whether scratch comes next,
+    and its other arguments."""
+    device_index: int
+    scratch_size: int
+
+
 class LaunchCache:
-    """Repeats one kernel's launches on new tensors of the same layouts.
+    """Repeats one function's launches on new tensors of the same layouts.
 
     Checking the arguments, planning, and Triton's search for the compiled variant take most of a
-    launch's time, and every layer of a model would repeat them. `tensors` are the kernel's first
-    arguments, and `settings` is all else that the launch was planned from.
+    launch's time, and every layer of a model would repeat them. A kernel's first arguments are the
+    first of `tensors`, and `settings` is all else that the launch was planned from.
     """
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Any, tuple[Any, ...], int]] = {}
+        self._known: dict[Hashable, _Known] = {}
 
     def repeat(self, settings: Hashable, tensors: Sequence[Tensor | None]) -> bool:
-        """Launch as before, if there has been such a launch."""
+        """Launch as before, if there has been such a call."""
         if not self._known:
             return False
         key, addresses = _read(settings, tensors)
         try:
-            start, rest, device_index = self._known[key]
+            steps, device_index, scratch_size = self._known[key]
         except (KeyError, TypeError):
             return False
         if device_index != _C._cuda_getDevice():
             return False
-        start(*addresses, *rest, stream=_C._cuda_getCurrentRawStream(device_index))
+        stream = _C._cuda_getCurrentRawStream(device_index)
+        scratch = new_scratch(scratch_size, device_index) if scratch_size else None
+        for start, count, takes_scratch, rest in steps:
+            if takes_scratch and scratch is not None:
+                start(*addresses[:count], scratch.data_ptr(), *rest, stream=stream)
+            else:
+                start(*addresses[:count], *rest, stream=stream)
         return True
 
-    def run(self, launch: Launch, settings: Hashable, tensors: Sequence[Tensor | None]) -> None:
-        """Make a new launch, and keep it unless it was planned on copies of these tensors."""
-        device_index = launch.args[0].get_device()
-        compiled = launch.run(device_index)
-        if compiled is None or _INTERPRETED or any(map(operator.is_not, launch.args, tensors)):
+    def run(
+        self,
+        launches: Sequence[Launch],
+        settings: Hashable,
+        tensors: Sequence[Tensor | None],
+        scratch: Tensor | None = None,
+    ) -> None:
+        """Make new launches, and keep them unless they were planned on copies of these tensors.
+
+        `scratch`, from `new_scratch`, is an argument that may follow a kernel's tensors.
+        """
+        device_index = launches[0].args[0].get_device()
+        compiled = [launch.run(device_index) for launch in launches]
+        if compiled[0] is None or _INTERPRETED:
             return
+        steps = []
+        for kernel, launch in zip(compiled, launches, strict=True):
+            count = sum(itertools.takewhile(bool, map(operator.is_, launch.args, tensors)))
+            takes_scratch = scratch is not None and launch.args[count] is scratch
+            rest = launch.args[count + takes_scratch :]
+            if any(isinstance(argument, Tensor) for argument in rest):
+                return
+            steps.append((kernel[launch.programs, 1, 1], count, takes_scratch, rest))
         if len(self._known) >= _MAX_KNOWN:
             self._known.clear()
-        start = compiled[launch.programs, 1, 1]
         key, _ = _read(settings, tensors)
         with contextlib.suppress(TypeError):  # A setting may be a list.
-            self._known[key] = (start, launch.args[len(tensors) :], device_index)
+            self._known[key] = _Known(steps, device_index, 0 if scratch is None else len(scratch))
+
+
+def new_scratch(size: int, device: int | torch.device) -> Tensor:
+    """A new one for each call: torch's allocator keeps streams and graphs from sharing it."""
+    return torch.empty(size, dtype=torch.float32, device=device)
 
 
 def _read(settings: Hashable, tensors: Sequence[Tensor | None]) -> tuple[Hashable, list[Any]]:
@@ -131,3 +167,13 @@ def check_tile(tile: tuple[int, ...], blocks: tuple[int, ...], warps: int, stage
             f"{tile} needs blocks that are powers of two from 16, "
             "warps that are a power of two, and at least one stage"
         )
+
+
+def tile_options(target: str, warps: int, stages: int, waves_per_eu: int) -> dict[str, int]:
+    """Triton's launch options on a GPU of this family."""
+    options = {"num_warps": warps, "num_stages": stages}
+    if target != "NVIDIA" and waves_per_eu:
+        options["waves_per_eu"] = waves_per_eu
+    elif waves_per_eu > 2:  # The same wish in NVIDIA's terms: a lane has 512 registers to share.
+        options["maxnreg"] = 512 // waves_per_eu // 8 * 8
+    return options

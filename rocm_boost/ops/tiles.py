@@ -11,6 +11,11 @@ from typing import NamedTuple
 KERNEL_VERSION: int = 1
 """Raise it when a kernel changes enough to outdate the timings that users have stored."""
 
+MAX_DECODE_QUERIES = 8
+"""Paged attention takes a batch of sequences with so few queries as a decode step."""
+MAX_SCRATCH_BYTES = 8 * 2**20
+"""The most that paged attention holds its splits' sums in."""
+
 
 class AttentionTile(NamedTuple):
     block_m: int
@@ -21,6 +26,17 @@ class AttentionTile(NamedTuple):
     stages: int
     waves_per_eu: int = 0
     """Warps to fit on one SIMD unit, which caps their registers; 0 leaves it to the compiler."""
+
+
+class DecodeTile(NamedTuple):
+    """A decode program takes 16 rows, the fewest that a matrix instruction does."""
+
+    block_n: int
+    warps: int
+    stages: int
+    programs: int
+    """How many to run on each compute unit. Keys are split until there are so many."""
+    waves_per_eu: int = 0
 
 
 class GemmTile(NamedTuple):
@@ -78,6 +94,39 @@ _ATTENTION = {
     "NVIDIA": _NVIDIA,
 }
 
+# Paged attention. A server's start waits for every candidate to compile, so there are few.
+# RDNA keeps to one stage: vLLM's source reports bad output from more on gfx12.
+_PREFILL_RDNA_3: _Rows = {
+    64: [(128, 16, 4, 1), (64, 32, 4, 1)],
+    128: [(128, 16, 8, 1), (64, 16, 4, 1)],
+    256: [(64, 16, 4, 1)],
+    512: [(32, 16, 8, 1)],
+}
+_PREFILL_RDNA_4: _Rows = _PREFILL_RDNA_3
+_PREFILL_NVIDIA: _Rows = {
+    128: [(128, 64, 4, 3), (64, 64, 4, 3)],
+    256: [(64, 32, 4, 2)],
+    512: [(32, 32, 8, 1)],
+}
+_PREFILL_ANY: _Rows = {128: [(64, 32, 4, 1)], 256: [(32, 16, 4, 1)], 512: [(16, 16, 4, 1)]}
+_DECODE_RDNA: _Rows = {
+    128: [(16, 4, 1, 4), (16, 2, 1, 8)],
+    512: [(16, 4, 1, 4)],
+}
+_DECODE_NVIDIA: _Rows = {
+    128: [(64, 4, 3, 4), (32, 2, 3, 8)],
+    256: [(32, 4, 3, 2)],
+    512: [(32, 4, 1, 2)],
+}
+_DECODE_ANY: _Rows = {128: [(32, 4, 1, 4)], 512: [(16, 4, 1, 4)]}
+_PAGED = {
+    "RDNA 3": (_PREFILL_RDNA_3, _DECODE_RDNA),
+    "RDNA 3.5": (_PREFILL_RDNA_3, _DECODE_RDNA),
+    "RDNA 4m": (_PREFILL_RDNA_4, _DECODE_RDNA),
+    "RDNA 4": (_PREFILL_RDNA_4, _DECODE_RDNA),
+    "NVIDIA": (_PREFILL_NVIDIA, _DECODE_NVIDIA),
+}
+
 _RDNA_GEMM = [(128, 128, 32, 8, 4, 2), (128, 256, 32, 8, 8, 2), (128, 128, 64, 8, 8, 1)]
 _SMALL_GEMM = (64, 64, 32, 8, 4, 2)  # Ends every row, for products too small to fill the GPU.
 _GEMM = {
@@ -99,6 +148,11 @@ def split_head_dim(head_dim: int) -> tuple[int, int]:
     return (main, tail) if main + tail < padded else (padded, 0)
 
 
+def _row(rows: _Rows, head_dim: int) -> list[tuple[int, ...]]:
+    cover = sum(split_head_dim(head_dim))
+    return rows[min((width for width in rows if width >= cover), default=max(rows))]
+
+
 @cache
 def attention_tiles(
     target: str, head_dim: int, *, causal: bool = False, ragged: bool = False, fp16: bool = False
@@ -107,12 +161,25 @@ def attention_tiles(
     rows = _ATTENTION.get(target, _ANY_GPU)
     if target == "NVIDIA" and (causal or ragged):
         rows = _NVIDIA_CAUSAL if causal else _NVIDIA_RAGGED
-    cover = sum(split_head_dim(head_dim))
-    widest = min((width for width in rows if width >= cover), default=max(rows))
-    tiles = [AttentionTile(*tile) for tile in rows[widest]]
-    if fp16 and cover <= 128:  # float16 rescales its sums at each step, so narrow steps cost more.
+    tiles = [AttentionTile(*tile) for tile in _row(rows, head_dim)]
+    if (
+        fp16 and head_dim <= 128
+    ):  # float16 rescales its sums at each step, so narrow ones cost more.
         tiles.sort(key=lambda tile: tile.block_n == 16)
     return tuple(tiles)
+
+
+@cache
+def prefill_tiles(target: str, head_dim: int) -> tuple[AttentionTile, ...]:
+    """For paged attention, whose `block_m` counts tokens times the query heads of a key head."""
+    rows, _ = _PAGED.get(target, (_PREFILL_ANY, _DECODE_ANY))
+    return tuple(AttentionTile(*tile) for tile in _row(rows, head_dim))
+
+
+@cache
+def decode_tiles(target: str, head_dim: int) -> tuple[DecodeTile, ...]:
+    _, rows = _PAGED.get(target, (_PREFILL_ANY, _DECODE_ANY))
+    return tuple(DecodeTile(*tile) for tile in _row(rows, head_dim))
 
 
 @cache

@@ -39,7 +39,7 @@ def run(monkeypatch):
     def run(tensor, settings=1, planned_on=None):
         if not cache.repeat(settings, (tensor, None)):
             args = (tensor if planned_on is None else planned_on, None, 5)
-            cache.run(Launch(kernel, 3, args, {}), settings, (tensor, None))
+            cache.run([Launch(kernel, 3, args, {})], settings, (tensor, None))
         return kernel
 
     return run
