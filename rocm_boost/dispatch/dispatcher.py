@@ -249,9 +249,30 @@ class Dispatcher:
         """A wrapper can outlive its kill switch, under someone else's or in a cached graph."""
         return process.is_running and not self.is_switched_off
 
-    def count_use(self) -> None:
+    def is_needed_on(self, find_card: Callable[[], Device | None]) -> bool:
+        """`is_active`, for a patch with a gate. `find_card` gives None if the card is not known."""
+        patch, site = self._owner, self.site.name
+        if not self.is_active or patch.gate is None or patch.name in process.settings.enabled:
+            return self.is_active
+        try:
+            arch = card.arch if (card := find_card()) else None
+        except Exception as error:
+            cause = process.tally(patch.name, site).failure = signals.our_failure(error)
+            message = "%s failed at %s (%s). The stock code runs instead"
+            log.warn_once(("failed", patch.name), message, patch.name, site, cause)
+            return False
+        if arch not in patch.gate:
+            message = "%s declined at %s: %s is not known to need it"
+            log.debug_once((patch.name, arch), message, patch.name, site, arch or "this card")
+        return arch in patch.gate
+
+    @property
+    def _owner(self) -> Patch:
         assert isinstance(self.site.serves, Patch)
-        name = self.site.serves.name
+        return self.site.serves
+
+    def count_use(self) -> None:
+        name = self._owner.name
         process.tally(name, self.site.name).calls += 1
         log.info_once(name, "%s took effect at %s", name, self.site.name)
 

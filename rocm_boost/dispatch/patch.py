@@ -96,7 +96,7 @@ class Patch:
     repair: bool = False
     """It mends wrong output, so timing never decides whether it runs."""
     rescue: bool = False
-    """A repair for calls that would raise, not for wrong output. Any card may need it."""
+    """A repair for what would raise, not for wrong output. `ROCM_BOOST_ENABLE=all` omits it."""
     own_kernel: bool = False
     """It never calls the host's kernel. So it may run in a repair's place, and its first call,
     which may compile, never comes during graph capture."""
@@ -104,6 +104,8 @@ class Patch:
     """It never holds a whole score matrix, so it can stand in where that does not fit."""
     survives_disable_all: bool = False
     """`ROCM_BOOST_DISABLE=all` depends on it, so only its own name switches it off."""
+    gate: frozenset[str] | None = None
+    """The architectures that need its load-time changes. None if the card does not matter."""
 
     @property
     def mends_output(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from types import ModuleType
@@ -58,6 +59,10 @@ class Site:
     def source(self) -> str:
         """That of the installed release, without importing it. Empty if there is none."""
         return next(filter(None, map(installed.source, self.modules)), "")
+
+    def is_present(self) -> bool:
+        """Whether the installed release has the target, judging by its source."""
+        return re.search(self.marker, self.source()) is not None
 
 
 @dataclass(frozen=True, eq=False)

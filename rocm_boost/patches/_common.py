@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _Check = Callable[[SdpaSpec], str | None]
 
+RDNA = frozenset(filter(architectures.is_rdna, architectures.FAMILIES))
 HALF = ("bfloat16", "float16")
 ROWS = Parameter("rows", "queries taken at a time", low=1)
 WARPS = Parameter("warps", "Triton's num_warps", 1, 16, power_of_two=True, tile=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocm_boost import installed
-from rocm_boost.hardware import devices, kfd
+from rocm_boost.hardware import cards, devices, kfd
 from rocm_boost.hardware.devices import Device
 from rocm_boost.installed import TorchBuild
 from rocm_boost.report import measurements, probe
@@ -55,7 +55,7 @@ class Machine:
 def remote(folder: Path) -> Machine:
     """The cards in a copy of a KFD `nodes` folder. Raises `kfd.BadTopology`."""
     nodes = kfd.read(folder)
-    return Machine(installed.torch_build(), _as_devices(nodes), KFD, nodes, is_remote=True)
+    return Machine(installed.torch_build(), cards.as_devices(nodes), KFD, nodes, is_remote=True)
 
 
 def as_seen_here() -> Machine:
@@ -84,11 +84,9 @@ def _from(found: probe.Probe) -> Machine:
     is_rocm, simulated = bool(build and build.hip), process.settings.arch
     gpus, source = list(found.gpus.values()), TORCH
     if not gpus and is_rocm and not (found.is_counted or found.failure):
-        # What torch is going to say.
-        override = kfd.overridden_arch(os.environ.get(kfd.OVERRIDE, ""))
-        gpus, source = _as_devices(kfd.visible(nodes, os.environ), override), KFD
+        gpus, source = cards.expected(nodes), KFD
     elif not gpus and not simulated:
-        gpus, source = _as_devices(nodes), KFD
+        gpus, source = cards.as_devices(nodes), KFD
     if simulated and not gpus:
         gpus, source = [Device(devices.CPU, "CPU")], SIMULATION
     gpus = [dataclasses.replace(gpu, simulated_arch=simulated) for gpu in gpus]
@@ -105,13 +103,6 @@ def _from(found: probe.Probe) -> Machine:
         launch_errors=found.launch_errors,
         timed_out=found.timed_out,
     )
-
-
-def _as_devices(nodes: Sequence[kfd.Node], arch: str | None = None) -> list[Device]:
-    return [
-        Device(index, f"KFD node {node.number}", arch or node.arch)
-        for index, node in enumerate(nodes)
-    ]
 
 
 def _as_stored(gpu: Device) -> Device:

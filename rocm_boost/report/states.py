@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -35,7 +34,11 @@ def describe(
     of_calls = {each.site: each for each in registry.at_its_sites(patch)}
     sites = {}
     for site in places:
-        on_card = functools.partial(_on_card, of_calls[site]) if of_calls else _at_load_time
+        on_card = (
+            functools.partial(_on_card, of_calls[site])
+            if site in of_calls
+            else functools.partial(_at_load_time, patch)
+        )
         sites[site.name] = _guarded(_site, patch, site, on_card, gpus, idle)
     if patch.variable:
         sites[VARIABLES_SITE] = _guarded(_variable, patch, patch.variable, gpus, idle)
@@ -128,7 +131,7 @@ def _site(
 def _missing(site: Site) -> Verdict | None:
     if not installed.folder(site.host):
         return Verdict(State.UNSUPPORTED, f"{site.host} is not installed")
-    if not site.marker or re.search(site.marker, site.source()):
+    if not site.marker or site.is_present():
         return None
     reason = f"{installed.releases(site.host)} lacks the code that this patches"
     return Verdict(State.UNSUPPORTED, reason, predicted=True)
@@ -141,8 +144,14 @@ def _if_reached(site: Site, gpu: Device, verdict: Verdict) -> Verdict:
     return Verdict(State.OFF, cause) if cause else verdict
 
 
-def _at_load_time(gpu: Device) -> Verdict:
-    return Verdict(State.ON, "applied as the host loads")
+def _at_load_time(patch: Patch, gpu: Device) -> Verdict:
+    if patch.gate is None:
+        return Verdict(State.ON, "applied as the host loads")
+    if patch.name in process.settings.enabled:
+        return Verdict(State.ON, "ROCM_BOOST_ENABLE names it")
+    if gpu.arch in patch.gate:
+        return Verdict(State.ON, f"known fault on {gpu.arch}")
+    return Verdict(State.OFF, f"applies only on {architectures.describe(patch.gate)}")
 
 
 def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
