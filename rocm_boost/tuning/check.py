@@ -102,6 +102,11 @@ class Checker:
                 raise
             # If the input is at fault, the real call will raise the host's own error.
             raise Postponed(f"the stock call raised {log.summary(error)}") from None
+        if (exact := call.exact()) is not None:
+            # At bfloat16's wider tolerance, since the stock call may add up in 16 bits.
+            if not compare.agrees(reference.bfloat16(), exact.bfloat16()):
+                raise Postponed("the stock output differs from the float64 one")
+            reference = exact.to(reference.dtype)
         return Case(spec, call, reference) if compare.is_informative(reference) else None
 
     def _drop(self, candidate: Candidate, outcome: str, cause: str, *, is_routine: bool) -> None:

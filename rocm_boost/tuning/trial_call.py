@@ -71,6 +71,10 @@ class TrialCall:
         """
         raise NotImplementedError
 
+    def exact(self) -> Tensor | None:
+        """The output in float64, where the stock call is too coarse to check candidates against."""
+        return None
+
     def on_scratch_output(self) -> TrialCall:
         """The same call, writing nowhere that the program can see."""
         return self

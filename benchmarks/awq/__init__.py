@@ -1,0 +1,1 @@
+"""AWQ models in vLLM's real engine."""
