@@ -25,7 +25,10 @@ class Seeds:
         offset = int(tensor.storage_offset()) % _ALIGNMENT
         last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         values = torch.empty(offset + last + 1, dtype=tensor.dtype, device=self._device)
-        if values.is_floating_point():
+        if values.is_floating_point() and values.itemsize == 1:  # torch draws no numbers in FP8.
+            wide = torch.empty_like(values, dtype=torch.float16)
+            values.copy_(wide.normal_(std=std, generator=self._generator))
+        elif values.is_floating_point():
             values.normal_(std=std, generator=self._generator)
         else:
             values.view(torch.uint8).random_(generator=self._generator)
@@ -35,6 +38,10 @@ class Seeds:
 
     def with_rows(self, tensor: Tensor, rows: int) -> Tensor:
         return self.like(tensor, (rows, *tensor.shape[1:]))
+
+    def scales(self, tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """Positive and far from zero, so that every row counts in a comparison."""
+        return self.like(tensor, shape, std=0.5).abs_().add_(0.5)
 
     def queries(self, tensor: Tensor, rows: int, scale: float) -> Tensor:
         return self.like(tensor, (rows, *tensor.shape[1:]), query_std(scale, tensor.size(-1)))
