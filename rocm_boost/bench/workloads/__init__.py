@@ -1,7 +1,7 @@
 """Calls through the real hosts on seeded random inputs, each with a float64 reference.
 
-There is one module per host, and each public function in it builds one job. Importing this
-package imports neither torch nor a host.
+A module is named after its host, as `vllm` or `vllm_moe`, and each public function in it builds one
+job. Importing this package imports neither torch nor a host.
 """
 
 from __future__ import annotations
@@ -33,6 +33,11 @@ class Job:
     """The right answer in float64, from neither SDPA nor any kernel of the host's."""
 
 
+def host_of(name: str) -> str:
+    """The host that the workload `name` calls, if it is one of this package's."""
+    return name.partition(":")[0].partition("_")[0]
+
+
 def build(name: str, device: str, dtype: str, **shape: Any) -> Job:
     """Build the job `name`, such as "vllm:unified". Equal arguments give equal inputs.
 
@@ -41,7 +46,7 @@ def build(name: str, device: str, dtype: str, **shape: Any) -> Job:
     module, _, function = name.partition(":")
     if dtype not in DTYPES:
         raise ValueError(f"unknown dtype {dtype!r}: choose from {', '.join(DTYPES)}")
-    is_here = module in (host.name for host in HOSTS)
+    is_here = "." not in module and host_of(name) in (host.name for host in HOSTS)
     if not is_here and "." not in module:
         raise ValueError(f"unknown workload {name!r}")
     torch = require("torch")

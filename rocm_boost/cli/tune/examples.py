@@ -37,7 +37,7 @@ def _examples(chosen: Settings) -> list[Example]:
     found: dict[str, Example] = {}
     for patch in PATCHES:
         for example in () if patch.name in chosen.disabled else patch.examples:
-            host = example.workload.partition(":")[0]
+            host = workloads.host_of(example.workload)
             if host not in registry.LIBRARIES or installed.folder(host):
                 call = (example.workload, example.dtype, sorted(example.shape.items()))
                 found.setdefault(repr(call), example)
