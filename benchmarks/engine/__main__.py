@@ -1,6 +1,7 @@
 """How much faster is vLLM's real engine with rocm-boost installed?
 
-    python -m benchmarks.engine [--engines PATTERN ...] [--output FOLDER]
+    python -m benchmarks.engine                                          # every target
+    python -m benchmarks.engine --engines gfx1151-stock gfx1151-boosted  # a first look
 
 The model has Llama-3.2-1B's shape and random weights. It runs with compile and graphs, an empty
 store and only the hook. On a Radeon, the engines run as they are. On an NVIDIA GPU, they run vLLM's
@@ -8,7 +9,8 @@ code for gfx1151, gfx1100 and gfx1201 through `stand_ins`. Each needs about 6 Gi
 
 A graph keeps its choices, so every engine has a process of its own. They compile side by side, and
 take turns at trials and measurements. Waiting for a turn does not count as start-up. The stock
-engines' first warm-up is the exception: they do it together. Results are saved after each step.
+engines' first warm-up is the exception: they do it together. Results are saved after each step,
+beside each engine's log and rocm-boost's status in it.
 """
 
 import argparse
@@ -51,6 +53,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("build", "engine"), metavar="FOLDER")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="list the costliest kernels of the first boosted engine",
+    )
+    parser.add_argument(
         "--sequences",
         type=int,
         default=FEW_SEQUENCES,
@@ -91,15 +98,15 @@ def main() -> None:
                 variables = variables_for(
                     engine, Path(scratch), simulated=not card, own_kernels=start_is_compared
                 )
-                model = Path(
-                    variables["TMPDIR"], "model"
-                )  # Its path is in the compile cache's key.
+                # A second start needs the same path, which is in the compile cache's key.
+                model = Path(variables["TMPDIR"], "model")
                 log = options.output / f"{engine.name}.log"
                 engine.launch(variables, log, model=model, sequences=options.sequences)
-            schedule.run(engines, cards[0], options.rounds, save)
+            schedule.run(engines, cards[0], options.rounds, save, profile=options.profile)
         finally:
             for engine in engines:
-                engine.stop()
+                if engine.process:
+                    engine.fail("the benchmark stopped first")
             save("stopped" if sys.exc_info()[0] else "done")
             summary = report.text(records, cards, simulated=not card)
             (options.output / "report.txt").write_text(f"{summary}\n", encoding="utf-8")

@@ -19,6 +19,7 @@ TUNED_CARDS = ("gfx1100", "gfx1201")
 OTHER_BACKENDS = {"triton": "TRITON_ATTN", "segmented": "ROCM_SEGMENTED_ATTN"}
 PATIENCE = 240
 """Seconds, after which a silent engine counts as hung."""
+_TAIL_LINES = 14
 
 
 @dataclass(eq=False)
@@ -67,13 +68,17 @@ class Engine:
         try:
             if self.connection.poll(PATIENCE):
                 return self.connection.recv()
-            self.record["error"] = f"no answer in {PATIENCE} s"
+            self.fail(f"no answer in {PATIENCE} s")
         except (EOFError, OSError):
-            self.record["error"] = "it exited"
-        self.stop()
-        tail = self.log.read_text(encoding="utf-8", errors="replace")[-1500:]
-        print(f"{self.name}: {self.record['error']}. {self.log} ends:\n{tail}", flush=True)
+            self.fail("it exited")
         return None
+
+    def fail(self, cause: str) -> None:
+        self.record["error"] = cause
+        self.stop()
+        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        tail = "\n".join(f"  | {line[:200]}" for line in lines[-_TAIL_LINES:])
+        print(f"{self.name}: {cause}. {self.log} ends:\n{tail}", flush=True)
 
     def ask(self, *command: Any) -> Any:
         self.send(command)

@@ -113,6 +113,10 @@ def engine_lines(record: dict[str, Any]) -> Iterator[str]:
         yield "calls: " + (", ".join(f"{k} {n}" for k, n in record["calls"].items()) or "none")
     for name, reason in record.get("failed", {}).items():
         yield f"FAILED {name}: {reason}"
+    for name, reason in record.get("declined", {}).items():
+        yield f"declined by {name}: {reason}"
+    for name, launches, ms in record.get("kernels", ()):
+        yield f"{ms:6.1f} ms in {launches} launches: {name[:60]}"
 
 
 def verdict_line(verdict: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Who uses the GPU when. Engines compile side by side, and take turns at whatever is timed."""
 
+import json
 import time
 from collections.abc import Callable
 
@@ -27,7 +28,10 @@ def run_phase(engines: list[Engine]) -> None:
 
 
 def note_status(engine: Engine) -> None:
-    engine.record.update(engine.ask("status") or {})
+    if status := engine.ask("status"):
+        document = json.dumps(status.pop("report"), indent=1)
+        engine.log.with_suffix(".status.json").write_text(document, encoding="utf-8")
+        engine.record.update(status)
     if engine.is_boosted and (verdicts := engine.ask("verdicts")) is not None:
         engine.record["verdicts"] = verdicts
 
@@ -79,7 +83,7 @@ def measure(engines: list[Engine], rounds: int, progress: Progress) -> None:
         progress(f"round {number + 1} of {rounds}")
 
 
-def compare(engines: list[Engine], rounds: int, progress: Progress) -> None:
+def compare(engines: list[Engine], rounds: int, progress: Progress, *, profile: bool) -> None:
     boosted = [engine for engine in engines if engine.is_boosted]
     for engine in boosted:
         run_phase([engine])
@@ -92,6 +96,8 @@ def compare(engines: list[Engine], rounds: int, progress: Progress) -> None:
     measure(engines, rounds, progress)
     for engine in engines:
         note_status(engine)
+        if profile and engine.is_boosted:  # Last, since a profiler leaves launches slower.
+            engine.record["kernels"] = engine.ask("kernels", LONG, NEW_TOKENS[LONG]) or []
         engine.stop()
 
 
@@ -104,7 +110,9 @@ def start_again(engines: list[Engine], progress: Progress) -> None:
         progress(f"{engine.name} has started")
 
 
-def run(engines: list[Engine], main_card: str, rounds: int, progress: Progress) -> None:
+def run(
+    engines: list[Engine], main_card: str, rounds: int, progress: Progress, *, profile: bool
+) -> None:
     """The main card's figures come first, in case time runs out."""
     first = [engine for engine in engines if not engine.first_start]
     stock = [engine for engine in first if not engine.is_boosted]
@@ -119,7 +127,7 @@ def run(engines: list[Engine], main_card: str, rounds: int, progress: Progress) 
     first_requests([engine for engine in stock if engine not in baseline])
     progress("the stock engines have made their first requests")
     if group := [engine for engine in first if engine.card == main_card]:
-        compare(group, rounds, progress)
+        compare(group, rounds, progress, profile=profile)
     start_again([engine for engine in engines if engine.first_start], progress)
     if group := [engine for engine in first if engine.card != main_card]:
-        compare(group, rounds, progress)
+        compare(group, rounds, progress, profile=False)

@@ -1,5 +1,6 @@
 """One engine. It starts in steps and makes requests, each when the benchmark says so."""
 
+import faulthandler
 import json
 import sys
 import time
@@ -130,6 +131,16 @@ def request(engine: Any, context: int, new_tokens: int) -> dict[str, float]:
     return found | ({"tokens_per_s": (new_tokens - 1) / (last - first)} if new_tokens > 1 else {})
 
 
+def kernels(engine: Any, context: int, new_tokens: int) -> list[tuple[str, int, float]]:
+    """The costliest in one request: name, launches and milliseconds in all."""
+    from torch import profiler
+
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+        request(engine, context, new_tokens)
+    costs = [(e.key, e.count, e.self_device_time_total / 1e3) for e in profile.key_averages()]
+    return sorted(costs, key=lambda cost: -cost[2])[:8]
+
+
 def verdicts(_engine: Any) -> list[dict[str, Any]]:
     from rocm_boost.tuning import store
 
@@ -152,23 +163,31 @@ def status(_engine: Any) -> dict[str, Any]:
     import torch
 
     import rocm_boost
+    from rocm_boost.state import process
 
     report = rocm_boost.status()
     sites = [(patch["name"], site) for patch in report["patches"] for site in patch["sites"]]
     named = {f"{patch} at {site['name']}": site for patch, site in sites}
     return {
+        "report": report,
         "gpu": torch.cuda.get_device_name(),
         "versions": report["versions"] | {h["name"]: h["version"] for h in report["hosts"]},
         "variables": report["variables"],
         "calls": {name: site["calls"] for name, site in named.items() if site["calls"]},
         "failed": {name: s["reason"] for name, s in named.items() if s["state"] == "failed"},
+        "declined": {
+            f"{patch} at {site}": "; ".join(tally.declines.values())
+            for (patch, site), tally in process.tallies.items()
+            if tally.declines and not tally.calls
+        },
     }
 
 
 def main() -> None:
+    faulthandler.enable()
     connection = Connection(int(sys.argv[1]))
     engine = start(connection, **connection.recv())
-    commands = {command.__name__: command for command in (request, verdicts, status)}
+    commands = {command.__name__: command for command in (request, kernels, verdicts, status)}
     while True:
         name, *arguments = connection.recv()
         connection.send(commands[name](engine, *arguments))
