@@ -183,6 +183,13 @@ def decode_tiles(target: str, head_dim: int) -> tuple[DecodeTile, ...]:
     return tuple(DecodeTile(*tile) for tile in _row(rows, head_dim))
 
 
+def scoring_strip(target: str, head_dim: int, rows: int) -> int:
+    """The columns that paged attention scores at a time, or 0 where registers hold the queries."""
+    # RDNA 3 holds the queries twice. Wide ones leave room for the sums of a decode block only.
+    is_tight = target in ("RDNA 3", "RDNA 3.5") and rows > 16
+    return 64 if head_dim > (128 if is_tight else 256) else 0
+
+
 @cache
 def gemm_tiles(target: str) -> tuple[GemmTile, ...]:
     return tuple(GemmTile(*tile) for tile in (*_GEMM.get(target, ()), _SMALL_GEMM))
