@@ -97,12 +97,17 @@ _ATTENTION = {
 # Paged attention. A server's start waits for every candidate to compile, so there are few.
 # RDNA keeps to one stage: vLLM's source reports bad output from more on gfx12.
 _PREFILL_RDNA_3: _Rows = {
-    64: [(128, 16, 4, 1), (64, 32, 4, 1)],
+    64: [(128, 32, 8, 1), (64, 32, 4, 1)],
     128: [(128, 16, 8, 1), (64, 16, 4, 1)],
     256: [(64, 16, 4, 1)],
     512: [(32, 16, 8, 1)],
 }
-_PREFILL_RDNA_4: _Rows = _PREFILL_RDNA_3
+_PREFILL_RDNA_4: _Rows = {
+    64: [(128, 32, 4, 1), (128, 64, 8, 1)],
+    128: [(128, 32, 8, 1), (64, 32, 4, 1)],
+    256: [(128, 16, 8, 1)],
+    512: [(32, 16, 8, 1)],
+}
 _PREFILL_NVIDIA: _Rows = {
     64: [(128, 64, 4, 3), (64, 64, 4, 5)],
     128: [(128, 64, 8, 5), (128, 64, 8, 3, 4)],
@@ -110,8 +115,16 @@ _PREFILL_NVIDIA: _Rows = {
     512: [(32, 32, 8, 1)],
 }
 _PREFILL_ANY: _Rows = {128: [(64, 32, 4, 1)], 256: [(32, 16, 4, 1)], 512: [(16, 16, 4, 1)]}
-_DECODE_RDNA: _Rows = {
-    128: [(16, 4, 1, 4), (16, 2, 1, 8)],
+# Each warp repeats all the scores, so the fewest warps whose registers hold the sums go first. Next
+# is the shape that vLLM ships for its own kernel. All put 16 warps on a compute unit.
+_DECODE_RDNA_3: _Rows = {
+    64: [(16, 1, 1, 16), (16, 4, 1, 4)],
+    128: [(16, 2, 1, 8), (16, 4, 1, 4)],
+    512: [(16, 4, 1, 4)],
+}
+_DECODE_RDNA_4: _Rows = {
+    128: [(16, 1, 1, 16), (16, 2, 1, 8)],
+    256: [(16, 2, 1, 8)],
     512: [(16, 4, 1, 4)],
 }
 _DECODE_NVIDIA: _Rows = {
@@ -121,10 +134,10 @@ _DECODE_NVIDIA: _Rows = {
 }
 _DECODE_ANY: _Rows = {128: [(32, 4, 1, 4)], 512: [(16, 4, 1, 4)]}
 _PAGED = {
-    "RDNA 3": (_PREFILL_RDNA_3, _DECODE_RDNA),
-    "RDNA 3.5": (_PREFILL_RDNA_3, _DECODE_RDNA),
-    "RDNA 4m": (_PREFILL_RDNA_4, _DECODE_RDNA),
-    "RDNA 4": (_PREFILL_RDNA_4, _DECODE_RDNA),
+    "RDNA 3": (_PREFILL_RDNA_3, _DECODE_RDNA_3),
+    "RDNA 3.5": (_PREFILL_RDNA_3, _DECODE_RDNA_3),
+    "RDNA 4m": (_PREFILL_RDNA_4, _DECODE_RDNA_4),
+    "RDNA 4": (_PREFILL_RDNA_4, _DECODE_RDNA_4),
     "NVIDIA": (_PREFILL_NVIDIA, _DECODE_NVIDIA),
 }
 
