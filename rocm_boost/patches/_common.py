@@ -62,6 +62,12 @@ def no_triton(device: Device) -> str | None:
     return None if device.is_gpu or flag("TRITON_INTERPRET") else "Triton needs a GPU"
 
 
+def off_without_triton(site: Site, arch: str, expected: Verdict) -> Verdict | None:
+    """What `status` predicts for a patch with kernels of its own."""
+    cause = toolchain.problem(arch)
+    return Verdict(State.OFF, cause) if cause else None
+
+
 def too_large(device: Device, *operands: int) -> str | None:
     """Whether a tile overflows shared memory, given the 16-bit operands it holds at once.
 
@@ -75,12 +81,6 @@ def too_large(device: Device, *operands: int) -> str | None:
 
 def padded(head_dim: int) -> int:
     return 1 << (head_dim - 1).bit_length()
-
-
-def upstream_if_tuned(site: Site, arch: str, expected: Verdict) -> Verdict | None:
-    """For a patch that changes a tile: predicts `upstream`. A real launch has the last word."""
-    reason = site.upstream(site.source(), arch)
-    return Verdict(State.UPSTREAM, reason) if reason else None
 
 
 def unfused_repair(

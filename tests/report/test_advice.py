@@ -101,9 +101,26 @@ def test_experimental_attention(installation, card, version, value, expected):
     assert [entry["id"] for entry in status_on(card)["advice"]] == expected
 
 
-def test_sglangs_attention_on_rdna():
-    assert "--attention-backend triton" in advice(status_on("gfx1100"), "sglang-attention")
-    assert not advice(status_on("gfx1250"), "sglang-attention")
+def test_sglangs_attention_where_we_do_not_repair_it(installation):
+    def tip(card, **variables):
+        return advice(status_on(card, **variables), "sglang-attention")
+
+    assert not tip("gfx1100")
+    assert not tip("gfx1250", disable="sglang-attention")
+    assert "--attention-backend triton" in tip("gfx1100", disable="sglang-attention")
+    installation.install("sglang", {"srt/server_args.py": ""})
+    assert "--attention-backend triton" in tip("gfx1100")
+
+
+def test_sglang_without_the_aiter_that_it_imports(installation):
+    installation.uninstall("aiter")
+    assert "amd-aiter" in advice(status_on("gfx1100"), "sglang-needs-aiter")
+    installation.install("aiter", {"tuned_gemm.py": ""})
+    assert not advice(status_on("gfx1100"), "sglang-needs-aiter")
+    installation.uninstall("aiter")
+    module = "srt/layers/quantization/quark_int4fp8_moe.py"
+    installation.install("sglang", {module: "if _use_aiter:\n    from aiter import ops\n"})
+    assert not advice(status_on("gfx1100"), "sglang-needs-aiter")
 
 
 @pytest.mark.parametrize(("rows_for", "fires"), [("gfx942", True), ("gfx1250", False)])

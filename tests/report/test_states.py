@@ -10,6 +10,7 @@ from rocm_boost.hardware import devices
 from rocm_boost.state import process
 from rocm_boost.tuning import store
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result, Stack, Timing
+from rocm_boost.verdicts import PREDICTED
 from tests import rig
 from tests.rig.installation import CUTOFF, patch, running_on, site, status_on
 
@@ -73,6 +74,37 @@ def test_a_tuned_launch_is_upstream_only_where_no_trial_runs(card, name, place):
     found = site(status_on(card), name, place)
     assert (found["state"], "tuned launch" in found["reason"]) == ("trial", True)
     assert site(status_on(card, disable="trial"), name, place)["state"] == "upstream"
+
+
+@pytest.mark.parametrize("name", ["sglang-attention", "sglang-rmsnorm"])
+def test_sglangs_repairs_are_for_radeons(name, installation):
+    def verdict(card, **variables):
+        found = patch(status_on(card, **variables), name)
+        return found["state"], found["reason"].removesuffix(PREDICTED)
+
+    assert verdict("gfx1030") == ("on", "known fault on gfx1030")
+    assert verdict("gfx90a", enable=name) == ("on", "ROCM_BOOST_ENABLE names it")
+    state, reason = verdict("gfx90a")
+    assert (state, reason.startswith("applies only on RDNA")) == ("off", True)
+    installation.install("sglang", {"srt/server_args.py": "", "srt/layers/layernorm.py": ""})
+    with running_on("gfx1030"):
+        process.sites.clear()  # The real SGLang may have been imported by another test.
+        assert patch(rocm_boost.status(), name)["state"] == "unsupported"
+
+
+def test_sglangs_rmsnorm_is_off_where_it_works(installation):
+    def reason():
+        found = patch(status_on("gfx1151"), "sglang-rmsnorm")
+        assert found["state"] == "off"
+        return found["reason"]
+
+    fork = "def fused_add_rms_norm(out, x, residual_out, residual, weight, epsilon): ..."
+    installation.install("vllm", {"_custom_ops.py": fork})
+    assert "does not have the fault" in reason()
+    installation.uninstall("vllm")
+    assert "only where vLLM is installed" in reason()
+    installation.setenv("SGLANG_USE_AITER", "1")
+    assert "SGLANG_USE_AITER is set" in reason()
 
 
 def test_a_missing_host_is_unsupported(installation):
