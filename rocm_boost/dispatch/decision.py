@@ -86,6 +86,10 @@ class Decision:
         # While a trial captures its own graphs, no other thread can draw random numbers.
         if threading.current_thread() is threading.main_thread():
             self.settle(call)
+        self.compile_for(call)
+
+    def compile_for(self, call: Call) -> None:
+        """Run the chosen speed-up once, where the program cannot see it."""
         candidate, _ = self._choose()
         if candidate and (plan := self.plan_for(candidate)):
             with contextlib.suppress(Exception):  # The real call will raise it again.

@@ -83,6 +83,11 @@ class Dispatcher:
         """
         return bool(self.safely(lambda: self._decision_for(template).settle(template)))
 
+    def rehearse(self, template: Call) -> None:
+        """`settle`, and compile the winner by running it. The template must be a valid call."""
+        if self.settle(template):
+            self.safely(lambda: self._decision_for(template).compile_for(template))
+
     def when_tracing(
         self, describe: Callable[[], Spec], template: Callable[[], Call] | None, *, is_fixed: bool
     ) -> PatchKind | None:

@@ -6,8 +6,7 @@ keys. For decode, it takes one *split* of the keys and leaves its sums in `parti
 """
 
 # Triton reads annotations as instructions to its compiler, so most arguments must have none.
-# Triton 3.5 cannot take `min` or `max` of constants, hence the conditional expressions.
-# ruff: noqa: ANN001, ANN201, ANN202, FURB110, FURB136
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
@@ -108,7 +107,7 @@ def partial_width(dim):
         *("kv_heads", "window", "longest_decode", "usual_splits", "most_splits"),
     ]
 )
-def paged_kernel(
+def paged_kernel(  # noqa: C901 - most branches are settled as it is compiled.
     out,
     starts,
     lengths,

@@ -6,8 +6,7 @@ end of them, or None for a tile that lies within them.
 """
 
 # Triton reads annotations as instructions to its compiler, so most arguments must have none.
-# Triton 3.5 cannot take `min` or `max` of constants, hence the conditional expressions.
-# ruff: noqa: ANN001, ANN201, ANN202, FURB110, FURB136
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 from typing import NamedTuple

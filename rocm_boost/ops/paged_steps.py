@@ -8,8 +8,7 @@ each row sees those from `sight[0]` to `sight[1]`. `K` and `V` are the source's 
 """
 
 # Triton reads annotations as instructions to its compiler, so most arguments must have none.
-# Triton 3.5 cannot take `min` or `max` of constants, hence the conditional expressions.
-# ruff: noqa: ANN001, ANN201, ANN202, FURB110, FURB136
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 from typing import NamedTuple

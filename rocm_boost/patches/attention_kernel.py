@@ -16,7 +16,6 @@ from rocm_boost.dispatch.patch import (
     Patch,
     Values,
 )
-from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 from rocm_boost.patches._common import (
@@ -26,12 +25,12 @@ from rocm_boost.patches._common import (
     block,
     no_triton,
     not_half,
+    off_without_triton,
     too_large,
 )
 from rocm_boost.state import process
 from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial_call import Runner
-from rocm_boost.verdicts import State, Verdict
 
 if TYPE_CHECKING:
     from rocm_boost.calls.sdpa.call import SdpaCall
@@ -126,11 +125,6 @@ def _guard_packed(spec: PackedPrefillSpec) -> str | None:
     return spec.needs_hosts_kernel or _guard(spec)
 
 
-def _predict(site: Site, arch: str, expected: Verdict) -> Verdict | None:
-    cause = toolchain.problem(arch)
-    return Verdict(State.OFF, cause) if cause else None
-
-
 def _encoder(title: str, head_dim: int, **shape: Any) -> Example:
     shape = {"lengths": [3520], "heads": 16, "head_dim": head_dim, **shape}
     small = {"lengths": [130, 70][: len(shape["lengths"])], "heads": 2}
@@ -161,10 +155,15 @@ PATCH = Patch(
             _candidates,
             _prepare_packed,
             fits=_fits,
-            predict=_predict,
+            predict=off_without_triton,
         ),
         Implementation(
-            SdpaSpec, _guard_sdpa, _candidates, _prepare_sdpa, fits=_fits, predict=_predict
+            SdpaSpec,
+            _guard_sdpa,
+            _candidates,
+            _prepare_sdpa,
+            fits=_fits,
+            predict=off_without_triton,
         ),
     ),
     parameters=(

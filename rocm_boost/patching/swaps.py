@@ -132,30 +132,40 @@ class Swaps:
         self._changes: list[Change] = []
 
     def attribute(
-        self, module: ModuleType, path: str, factory: Factory, *, by_name: bool = False
+        self,
+        module: ModuleType,
+        path: str,
+        factory: Factory,
+        *,
+        by_name: bool = False,
+        layer: str = "",
     ) -> None:
-        """Replace `module.path` by `factory(stock)`; with `by_name`, where it was imported too."""
+        """Replace `module.path` by `factory(stock)`; with `by_name`, where it was imported too.
+
+        Nothing is wrapped twice in one `layer`, so a second site at the same object names its own.
+        """
         find(module, path)
         wrapt = _wrapt()
         slot = _Slot(
             lambda: wrapt.resolve_path(module, path)[2],
             lambda value: wrapt.apply_patch(*wrapt.resolve_path(module, path)[:2], value),
         )
-        self._swap(slot, factory, path if by_name else None)
+        mark = f"{MARK}_{layer}" if layer else MARK
+        self._swap(slot, factory, path if by_name else None, mark)
 
     def item(self, mapping: MutableMapping[Any, Any], key: object, factory: Factory) -> None:
         slot = _Slot(lambda: mapping[key], functools.partial(mapping.__setitem__, key))
-        self._swap(slot, factory, None)
+        self._swap(slot, factory, None, MARK)
 
     def add(self, change: Change) -> None:
         """For a change that is neither an attribute nor an item."""
         self._changes.append(change)
 
-    def _swap(self, slot: _Slot, factory: Factory, imported_as: str | None) -> None:
+    def _swap(self, slot: _Slot, factory: Factory, imported_as: str | None, mark: str) -> None:
         stock = _under_wrapt_wrappers(slot).get()
-        if getattr(stock, MARK, None) is not True:
+        if getattr(stock, mark, None) is not True:
             ours = factory(stock)
-            setattr(ours, MARK, True)
+            setattr(ours, mark, True)
             self.add(_Swap(slot, stock, ours, imported_as))
 
     def apply(self) -> None:

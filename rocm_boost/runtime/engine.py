@@ -47,8 +47,10 @@ class Engine:
             self._switches += 1
             for installation in self._installations:
                 installation.dispatcher.forget_plans()
-                if not self._is_wanted(installation):
-                    installation.undo()
+            unwanted = [each for each in self._installations if not self._is_wanted(each)]
+            # Twice: where two sites wrap one object, the inner wrapper comes out after the outer.
+            for installation in unwanted * 2:
+                installation.undo()
             if not on:
                 self._needed_by_cards.clear()
                 self._notices.forget()

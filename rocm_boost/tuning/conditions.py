@@ -67,9 +67,9 @@ def has_room_for(spec: TrialSpec, *, copies: int) -> bool:
 
 
 @contextlib.contextmanager
-def warm_up_for_graph() -> Iterator[None]:
-    """The calls that this thread makes meanwhile are about to be captured."""
-    before, process.thread.is_warming_up = process.thread.is_warming_up, True
+def warm_up_for_graph(*, is_on: bool = True) -> Iterator[None]:
+    """Says whether the calls that this thread makes meanwhile are about to be captured."""
+    before, process.thread.is_warming_up = process.thread.is_warming_up, is_on
     try:
         yield
     finally:
@@ -98,6 +98,8 @@ def bad_moment(*, despite_pause: bool = False) -> str | None:
     """Why no trial may run just now. Cheap, and never waits for the GPU."""
     if process.trial_pauses and not despite_pause:
         return process.trial_pauses[-1]
+    if process.trial_lock.locked() and not despite_pause:  # Its stock call may reach another site.
+        return "another trial is running on this GPU"
     if sys.modules["torch"].are_deterministic_algorithms_enabled():
         return "torch is in deterministic mode"
     if devices.is_capturing():

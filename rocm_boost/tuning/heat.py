@@ -66,14 +66,14 @@ class Heat:
 
     def _cases(self, *, is_live: bool) -> list[Case]:
         """The first is timed. Real data goes first, since a kernel's pace can depend on it."""
-        live = self._checker.live_case(self._call) if is_live else None
         spec = self._spec
+        live = self._checker.live_case(self._call) if is_live and not spec.lookalikes() else None
         if live:
             self._time_stock(live)
             spec = corners.halved_until(spec, self._is_affordable)
         elif not conditions.has_room_for(spec, copies=3):
             raise Postponed("seeded inputs would not fit in memory")
-        seeded = self._checker.seeded_case(spec, self._call.seeded(spec.sizes))
+        seeded = self._checker.seeded_case(spec, self._call.seeded(spec.seeded_sizes))
         if live:
             return [live, seeded]
         self._time_stock(seeded)
@@ -132,12 +132,15 @@ class Heat:
         return race
 
     def _bound(self, winner: Candidate, incumbent: Candidate) -> bool:
-        """Keep the winner from the side of its class where it is slower. False if it is wrong."""
+        """Keep the winner from the side of its class where it is slower.
+
+        False if it is wrong, or clearly slower for a call that no bound can keep it from.
+        """
         if winner == self._before.choice and not verdict.waiting(self._before, [winner]):
             return True
         cases: list[Case] = []
-        rivals, slower = {}, []
-        for spec in self._corners():
+        rivals, slower, lookalikes = {}, [], self._spec.lookalikes()
+        for spec in (*self._corners(), *lookalikes):
             if not self._contest.suits(spec, winner):
                 slower.append(spec)
             elif case := self._corner_case(spec):
@@ -150,6 +153,9 @@ class Heat:
                     cases.append(case)
         if rivals:
             race = self._race(cases, rivals)
+            unbounded = (lane for lane in rivals if cases[lane.case].spec in lookalikes)
+            if any(verdict.is_clearly_slower(race, lane) for lane in unbounded):
+                return False
             slower += [cases[lane.case].spec for lane in rivals if verdict.is_slower(race, lane)]
         self._keep_from(slower)
         return True
@@ -169,7 +175,7 @@ class Heat:
     def _corner_case(self, spec: TrialSpec) -> Case | None:
         if not conditions.has_room_for(spec, copies=3):
             return None
-        call = self._call.seeded(spec.sizes)
+        call = self._call.seeded(spec.seeded_sizes)
         if call.slice_if_oversized(devices.free_memory(spec.device.index)):
             return None
         return self._checker.seeded_case(spec, call)

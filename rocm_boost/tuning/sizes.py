@@ -35,11 +35,12 @@ def of_sequences(count: int, longest: int) -> str:
     return f"batch of {_bucket(longest, _SEVERAL_SEQUENCES)} tokens"
 
 
-def of_decode(sequences: int, queries: int, keys: int | None = None) -> str:
-    """`keys` is None where only the GPU knows it."""
+def of_decode(sequences: int | None, queries: int, keys: int | None = None) -> str:
+    """A size that is None stays out of the class."""
     step = "decode" if queries == 1 else "speculative decode"
     context = "" if keys is None else f", {_bucket(keys, _DECODE_KEYS)} keys"
-    return f"{step} of {_bucket(sequences, _DECODE_SEQUENCES)}{context}"
+    batch = "" if sequences is None else f" of {_bucket(sequences, _DECODE_SEQUENCES)}"
+    return f"{step}{batch}{context}"
 
 
 def of_rows(rows: int) -> str:

@@ -45,6 +45,18 @@ class TrialSpec(abc.ABC):
         """Any measure that grows as the call's time does."""
         return math.prod(self.sizes.values())
 
+    @property
+    def seeded_sizes(self) -> dict[str, int]:
+        """What `TrialCall.seeded` is given: `sizes`, and any that a trial must make up."""
+        return self.sizes
+
+    def lookalikes(self) -> Sequence[TrialSpec]:
+        """Unlike calls that only the GPU can tell from this one, so that one choice serves all.
+
+        The program's own call could be any of them, so a trial then uses seeded calls alone.
+        """
+        return ()
+
     def resized(self, name: str, value: int) -> TrialSpec:
         """With another value for one of `sizes`."""
         changes: dict[str, Any] = {name: value}

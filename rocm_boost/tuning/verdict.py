@@ -12,6 +12,8 @@ from rocm_boost.tuning.results import STOCK, Candidate, Result, Timing
 MARGIN = 1.05
 """How much faster than the incumbent a challenger must be."""
 _TIE = 1.02
+_CLEAR_LOSS = 1.1
+"""A loss on a lookalike costs the winner its whole class, so a near tie must not count as one."""
 _MAX_ADDED_PYTHON = 0.05
 """A program that waits for Python loses at most this share of its time, whatever else it does."""
 MAX_NOISY_RACES = 5
@@ -34,6 +36,11 @@ def winner(race: Race[Lane], challengers: Iterable[Lane], earlier: Lane) -> Lane
 
 def is_slower(race: Race[Lane], challenger: Lane) -> bool:
     return race.speed(challenger) * _TIE < 1 or race.added_python(challenger) > _MAX_ADDED_PYTHON
+
+
+def is_clearly_slower(race: Race[Lane], challenger: Lane) -> bool:
+    is_slow = race.speed(challenger) * _CLEAR_LOSS < 1
+    return is_slow or race.added_python(challenger) > _MAX_ADDED_PYTHON
 
 
 def after_race(

@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from rocm_boost import installed, registry
 from rocm_boost.bench import workloads
 from rocm_boost.patches import PATCHES
+from rocm_boost.patching.swaps import MARK
 from tests.rig.boost import BY_NAME, no_limits
 
 ARCH = "gfx942"
@@ -108,7 +109,7 @@ def our_objects():
         f"{place}{key}"
         for place, namespace in _namespaces()
         for key, value in namespace.items()
-        if (type(value) is FunctionType and "_self_rocm_boost" in vars(value))
+        if (type(value) is FunctionType and any(n.startswith(MARK) for n in vars(value)))
         or (type(value).__name__ == "ModuleView" and not _is_ours(key))
         or issubclass(type(value), getattr(sys.modules.get("wrapt"), "ObjectProxy", ()))
     ]

@@ -29,6 +29,13 @@ def test_last_vllm_with_wide_tiles():
     rig.run_pytest(GATES, OWN, TILES, args=["-k", selection], hosts={"vllm": LAST_WITH_WIDE_TILES})
 
 
+@pytest.mark.parametrize("release", [OLDEST_VLLM, LAST_WITH_WIDE_TILES])
+def test_paged_attention(release):
+    selection = "not (float64 and (speculative or sinks or padded))"
+    paged = "tests/patches/test_paged_attention.py"
+    rig.run_pytest(paged, args=["-k", selection], hosts={"vllm": release})
+
+
 def test_oldest_sglang():
     linear = ("tests/patches/test_gemm.py", "tests/calls/linear")
     files = (GATES, OWN, TILES, SEEDED, *linear, "tests/hosts/test_sglang_sdpa.py")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def encoder_prefill(
     )
 
 
-class _PagedBatch:
+class PagedBatch:
     """Sequences of `contexts` cached and `lengths` new tokens, in cache blocks out of order."""
 
     def __init__(
@@ -83,6 +84,32 @@ class _PagedBatch:
             [cache[row].flatten(0, 1)[total - count : total] for row, total, count in sequences]
         )
 
+    def packed_caches(self) -> tuple[Tensor, Tensor]:
+        """In ROCM_ATTN's layout, whose keys keep 16 bytes of each head together."""
+        keys = self.key_cache.unflatten(3, (-1, 16 // self.key_cache.itemsize))  # type: ignore[no-untyped-call]
+        values = self.value_cache.permute(0, 2, 3, 1)
+        return keys.permute(0, 2, 3, 1, 4).contiguous(), values.contiguous()
+
+    def unified_arguments(self, inputs: Inputs, window: int | None) -> dict[str, Any]:
+        return {
+            "q": self.query,
+            "k": self.key_cache,
+            "v": self.value_cache,
+            "out": self.out,
+            "cu_seqlens_q": inputs.offsets(self.lengths),
+            "max_seqlen_q": max(self.lengths),
+            "seqused_k": inputs.integers(self.totals),
+            "max_seqlen_k": max(self.totals),
+            "softmax_scale": self.query.size(2) ** -0.5,
+            "causal": True,
+            "window_size": (-1, -1) if window is None else (window - 1, 0),
+            "block_table": self.table,
+            "softcap": 0,
+            "q_descale": None,
+            "k_descale": None,
+            "v_descale": None,
+        }
+
     def expected(self, window: int | None) -> Tensor:
         key = self.gather(self.key_cache, self.totals)
         value = self.gather(self.value_cache, self.totals)
@@ -103,9 +130,8 @@ def text_prefill(
 ) -> Job:
     """The default prefill of text models on ROCm."""
     host = require("vllm.v1.attention.ops.prefix_prefill", "context_attention_fwd")
-    batch = _PagedBatch(inputs, lengths, contexts, heads, kv_heads, head_dim)
-    # This kernel's key cache keeps 16 bytes of each head together.
-    keys = batch.key_cache.view(*batch.key_cache.shape[:3], -1, 16 // inputs.dtype.itemsize)
+    batch = PagedBatch(inputs, lengths, contexts, heads, kv_heads, head_dim)
+    key_cache, value_cache = batch.packed_caches()
     one = torch.ones((), dtype=torch.float32, device=inputs.device)
     arguments = {
         "q": batch.query,
@@ -113,8 +139,8 @@ def text_prefill(
         "v": batch.gather(batch.value_cache, lengths),
         "o": batch.out,
         "kv_cache_dtype": "auto",
-        "k_cache": keys.permute(0, 2, 3, 1, 4).contiguous(),
-        "v_cache": batch.value_cache.permute(0, 2, 3, 1).contiguous(),
+        "k_cache": key_cache,
+        "v_cache": value_cache,
         "b_loc": batch.table,
         "b_start_loc": inputs.offsets(lengths),
         "b_seq_len": inputs.integers(batch.totals),
@@ -144,25 +170,8 @@ def unified(
 ) -> Job:
     """Unified attention, which serves prefill and decode (a length of 1) in one launch."""
     host = require("vllm.v1.attention.ops.triton_unified_attention", "unified_attention")
-    batch = _PagedBatch(inputs, lengths, contexts, heads, kv_heads, head_dim)
-    arguments = {
-        "q": batch.query,
-        "k": batch.key_cache,
-        "v": batch.value_cache,
-        "out": batch.out,
-        "cu_seqlens_q": inputs.offsets(lengths),
-        "max_seqlen_q": max(lengths),
-        "seqused_k": inputs.integers(batch.totals),
-        "max_seqlen_k": max(batch.totals),
-        "softmax_scale": head_dim**-0.5,
-        "causal": True,
-        "window_size": (-1, -1) if window is None else (window - 1, 0),
-        "block_table": batch.table,
-        "softcap": 0,
-        "q_descale": None,
-        "k_descale": None,
-        "v_descale": None,
-    }
+    batch = PagedBatch(inputs, lengths, contexts, heads, kv_heads, head_dim)
+    arguments = batch.unified_arguments(inputs, window)
 
     def run() -> Tensor:
         host.unified_attention(**arguments)

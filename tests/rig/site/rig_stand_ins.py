@@ -9,6 +9,8 @@ import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import SimpleNamespace
 
+import rig_int4_ops
+
 
 class Overlay:
     """An object seen with a few attributes replaced."""
@@ -107,6 +109,7 @@ ALWAYS = {
 }
 WITH_A_CARD = {
     "vllm.platforms.rocm": show_card_to_vllm,
+    "vllm.model_executor.kernels.linear.mixed_precision.rdna_hybrid_w4a16": rig_int4_ops.run_on_cpu,
     "sglang.kernels.ops.attention.prefill_attention": show_card_to_sglang,
     "sglang.srt.layers.attention.triton_ops.prefill_attention": show_card_to_sglang,
 }

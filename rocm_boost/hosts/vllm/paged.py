@@ -1,0 +1,168 @@
+"""The functions behind vLLM's two attention backends, and the memory that ours needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from rocm_boost.calls.paged.arguments import Arguments, Names, Options
+from rocm_boost.calls.paged.spec import PagedAttentionSpec
+from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.dispatch.site import Site
+from rocm_boost.hardware import devices
+from rocm_boost.hosts.vllm import defaults
+from rocm_boost.ops.tiles import MAX_SCRATCH_BYTES
+from rocm_boost.patches import memory_reserve, paged_attention, prefill_tile, unified_tile
+from rocm_boost.patching.swaps import Swaps
+from rocm_boost.state import process
+
+_HIP_KERNEL_KEYS = 128 * 1024
+_SCRATCH_COPIES = 2
+"""One for the graphs, which share their memory, and one for the calls outside them."""
+
+
+def _rocm_options(given: Arguments) -> Options:
+    return Options(
+        given.get("sm_scale"),
+        max(given.get("sliding_window") or 0, 0) or None,
+        None,
+        given.get("sinks"),
+        bool(given.get("use_interleaved_v_cache")),
+    )
+
+
+def _intercept_rocm(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+    from rocm_boost.calls.paged.intercept import intercept
+
+    intercept(
+        *(module, "chunked_prefill_paged_decode", swaps, dispatcher),
+        names=Names(
+            query="query",
+            key_cache="key_cache",
+            value_cache="value_cache",
+            out="output",
+            page_table="block_table",
+            starts="query_start_loc",
+            lengths="seq_lens",
+            max_queries="max_query_len",
+            max_keys="max_seq_len",
+            new_keys="key",
+            new_values="value",
+        ),
+        read_options=_rocm_options,
+        understood=(
+            *("sm_scale", "sliding_window", "sinks", "use_interleaved_v_cache"),
+            *("kv_cache_dtype", "k_scale", "v_scale"),  # They matter only to an 8-bit cache.
+        ),
+        expected={},
+        vast_keys=_HIP_KERNEL_KEYS,
+    )
+
+
+def _triton_options(given: Arguments) -> Options:
+    before = given["window_size"][0]
+    return Options(
+        given["softmax_scale"],
+        before + 1 if before >= 0 else None,
+        max(given["softcap"], 0) or None,
+        given.get("sinks"),
+    )
+
+
+def _intercept_triton(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+    from rocm_boost.calls.paged.intercept import intercept
+
+    intercept(
+        *(module, "unified_attention", swaps, dispatcher),
+        names=Names(
+            query="q",
+            key_cache="k",
+            value_cache="v",
+            out="out",
+            page_table="block_table",
+            starts="cu_seqlens_q",
+            lengths="seqused_k",
+            max_queries="max_seqlen_q",
+            max_keys="max_seqlen_k",
+        ),
+        read_options=_triton_options,
+        understood=(
+            *("softmax_scale", "window_size", "softcap", "sinks"),
+            *("k_descale", "v_descale"),  # They matter only to an 8-bit cache.
+            # These qualify arguments that keep a call stock.
+            *("use_alibi_sqrt", "mm_prefix_clamp_sliding_window"),
+            # These say how vLLM splits the keys.
+            *("seq_threshold_3D", "num_par_softmax_segments", "window_aware_segments"),
+            *("softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"),
+        ),
+        expected={"causal": True, "q_descale": None},
+    )
+
+
+def _if_enabled(tile_patch: str) -> Callable[[], str | None]:
+    """A tile patch acts inside the stock function, so a call that we took would never reach it."""
+
+    def choice() -> str | None:
+        enabled = process.settings.enabled - process.settings.disabled
+        is_chosen = tile_patch in enabled and paged_attention.PATCH.name not in enabled
+        return f"ROCM_BOOST_ENABLE names {tile_patch}" if is_chosen else None
+
+    return choice
+
+
+def _count_scratch(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+    """vLLM runs no attention while it measures its peak memory, so we hold our share meanwhile."""
+
+    def reserve(profile: Any) -> object:
+        torch, place = sys.modules["torch"], profile.before_create.device_
+        device = devices.get(torch.empty(0, device=place).get_device())
+        served = (process.dispatchers[site.name] for site in (ROCM_ATTN, TRITON_ATTN))
+        if not any(each.could_apply_on(device) for each in served):
+            return None
+        dispatcher.count_use()
+        return torch.empty(_SCRATCH_COPIES * MAX_SCRATCH_BYTES, dtype=torch.uint8, device=place)
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        @contextlib.contextmanager
+        def memory_profiling(*args: Any, **kwargs: Any) -> Iterator[Any]:
+            with stock(*args, **kwargs) as result:
+                held = dispatcher.safely(lambda: reserve(result)) if dispatcher.is_active else None
+                yield result
+                del held
+
+        return memory_profiling
+
+    swaps.attribute(module, "memory_profiling", wrap, by_name=True, layer="reserve")
+
+
+ROCM_ATTN = Site(
+    "vllm.rocm-attn",
+    PagedAttentionSpec,
+    ("vllm.v1.attention.ops.chunked_prefill_paged_decode",),
+    r"def chunked_prefill_paged_decode\(",
+    _intercept_rocm,
+    bypassed=defaults.text_prefill,
+    users_choice=_if_enabled(prefill_tile.PATCH.name),
+)
+TRITON_ATTN = Site(
+    "vllm.triton-attn",
+    PagedAttentionSpec,
+    ("vllm.v1.attention.ops.triton_unified_attention",),
+    r"def unified_attention\(",
+    _intercept_triton,
+    bypassed=defaults.unified,
+    users_choice=_if_enabled(unified_tile.PATCH.name),
+)
+SCRATCH = Site(
+    "vllm.scratch-memory",
+    memory_reserve.PATCH,
+    ("vllm.utils.mem_utils",),
+    r"def memory_profiling\(",
+    _count_scratch,
+)
+SITES = (ROCM_ATTN, TRITON_ATTN, SCRATCH)
