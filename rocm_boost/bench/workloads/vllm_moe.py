@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,16 +52,14 @@ def experts(
         w = _fp8(inputs, (experts, n, k), (group_size or 1, group_size or k), k**-0.5)
         block_shape, scheme = [group_size] * 2 if group_size else None, "fp8_w8a8"
     else:
-        stack = inputs.normal(experts, n, k, std=k**-0.5)
-        w = Operand(stack, lambda index: stack[index].double())
+        w = _plain(inputs, experts, n, k)
     chosen = inputs.normal(tokens, experts).float().topk(top_k).indices
     shares = inputs.normal(tokens, top_k).float().softmax(1)
     out, packing = inputs.output(tokens, top_k, n), 2 if weights == "int4" else 1
     shapes = (experts, 2 * width, hidden // packing), (experts, hidden, width // packing)
 
-    def config() -> dict[str, int]:
-        found = host.try_get_optimal_moe_config(*shapes, top_k, scheme, tokens, block_shape)
-        return found  # type: ignore[no-any-return]
+    def config() -> Any:
+        return host.try_get_optimal_moe_config(*shapes, top_k, scheme, tokens, block_shape)
 
     blocks = routing.aligned(chosen, experts, config()["BLOCK_SIZE_M"])
     flags = {
@@ -100,6 +98,11 @@ def block_fp8(inputs: Inputs, *, m: int, n: int, k: int, group_size: int = 128) 
     return Job(
         lambda: host.w8a8_triton_block_scaled_mm(*arguments), lambda: x.exact() @ w.exact().T
     )
+
+
+def _plain(inputs: Inputs, experts: int, n: int, k: int) -> Operand:
+    values = inputs.normal(experts, n, k, std=k**-0.5)
+    return Operand(values, lambda index: values[index].double())
 
 
 def _fp8(

@@ -11,8 +11,8 @@ from rocm_boost.tuning import sizes
 UNQUANTISED, INT4, FP8 = "unquantised", "int4", "fp8"
 _BITS = {UNQUANTISED: 16, INT4: 4, FP8: 8}
 
-DECODE_TOKENS = 32
-_TOKENS = (8, DECODE_TOKENS, 512)
+_SHORT = 32
+_TOKENS = (8, _SHORT, 512)
 """Few classes, since a server meets all of these as it starts, once for each of two products."""
 
 
@@ -53,6 +53,11 @@ class ExpertsSpec(Spec):
             replayed=self.replayed,
         )
         return f"{sizes._bucket(self.tokens, _TOKENS)} tokens" if repays else None
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it has so few tokens that reading the weights sets its pace."""
+        return self.tokens <= _SHORT
 
     @property
     def rows(self) -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from rocm_boost.calls import words
+from rocm_boost.calls.experts.spec import FP8
 from rocm_boost.calls.matmul import MatmulSpec
 from rocm_boost.tuning import sizes
 
-DECODE_ROWS = 32
-_ROWS = (DECODE_ROWS, 512)
+_SHORT = 32
+_ROWS = (_SHORT, 512)
 """Few classes, since a server meets all of these as it starts, once for each shape of layer."""
 
 
@@ -21,6 +23,13 @@ class BlockFp8Spec(MatmulSpec):
     """How many values along K share a scale."""
     from_table: bool = False
     """The host takes this layer's tiles from a file for the card."""
+
+    weights: ClassVar[str] = FP8
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it has so few rows that reading the weights sets its pace."""
+        return self.m <= _SHORT
 
     @property
     def shape(self) -> str:

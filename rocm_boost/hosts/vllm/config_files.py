@@ -19,16 +19,24 @@ def users_moe_folder() -> str | None:
 
 
 def has_users_file(module: ModuleType, layer: str) -> bool:
-    """Whether the module's `configs` has a file for the layer that was not installed with it."""
-    return _has_added_file(Path(str(module.__file__)).with_name("configs"), layer)
+    """Whether the module's `configs` has a file for the layer that is not as it was installed."""
+    return _has_changed_file(Path(str(module.__file__)).with_name("configs"), layer)
 
 
 @functools.cache
-def _has_added_file(folder: Path, layer: str) -> bool:
+def _has_changed_file(folder: Path, layer: str) -> bool:
+    import base64
+    import hashlib
     from importlib import metadata
 
     try:
-        installed = metadata.distribution("vllm").read_text("RECORD") or ""
+        record = metadata.distribution("vllm").read_text("RECORD") or ""
     except metadata.PackageNotFoundError:
-        installed = ""
-    return any(file.name not in installed for file in folder.glob(f"{layer},device_name=*.json"))
+        record = ""
+
+    def is_as_installed(file: Path) -> bool:
+        digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_bytes()).digest())
+        # RECORD quotes a path with commas in it.
+        return f'/{file.name}",sha256={digest.decode().rstrip("=")}' in record
+
+    return not all(map(is_as_installed, folder.glob(f"{layer},device_name=*.json")))
