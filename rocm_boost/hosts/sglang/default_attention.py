@@ -21,6 +21,11 @@ _BACKEND = "attention_backend"
 _USERS_FIELDS = [f"{role}{_BACKEND}" for role in ("", "prefill_", "decode_", "speculative_draft_")]
 _FAIL_ON_A_RADEON = ("aiter", "fa3")
 """Older releases fall back to the second, which is NVIDIA's, for deterministic inference."""
+_DECLARATIONS = {
+    "_invoke_provider": (["fn", "server_args", "hf_config"], 1),
+    "_deterministic_attention_backend": (["view"], 0),
+}
+"""They name a backend before the default is asked: for models such as gpt-oss, and for a mode."""
 _STEPS_THAT_SET_IT = ("_handle_model_specific_adjustments", "_handle_deterministic_inference")
 
 
@@ -47,22 +52,25 @@ def _wrap_default(dispatcher: Dispatcher, stock: Callable[..., object]) -> Calla
     return get_default
 
 
-def _wrap_overrides(dispatcher: Dispatcher, stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Some models, such as gpt-oss and Llama 4, declare a backend before the default is asked."""
+def _wrap_declaration(
+    dispatcher: Dispatcher, position: int, stock: Callable[..., Any]
+) -> Callable[..., Any]:
+    """For a function that returns settings, and has the server's arguments at that position."""
 
     @functools.wraps(stock)
-    def invoke(fn: Any, server_args: Any, hf_config: Any) -> Any:
-        declared = stock(fn, server_args, hf_config)
-        if _BACKEND not in declared:
+    def declare(*args: Any, **kwargs: Any) -> Any:
+        declared = stock(*args, **kwargs)
+        if _BACKEND not in declared or len(args) <= position:
             return declared
-        backend = _corrected(dispatcher, declared[_BACKEND], _named(server_args), server_args)
+        given = args[position]
+        backend = _corrected(dispatcher, declared[_BACKEND], _named(given), given)
         return {**declared, _BACKEND: backend}
 
-    return invoke
+    return declare
 
 
 def _wrap_step(dispatcher: Dispatcher, stock: Callable[[Any], object]) -> Callable[[Any], object]:
-    """In older releases, those models set the field itself."""
+    """In older releases, such a model or mode sets the field itself."""
 
     @functools.wraps(stock)
     def handle(self: Any) -> object:
@@ -77,9 +85,7 @@ def _wrap_step(dispatcher: Dispatcher, stock: Callable[[Any], object]) -> Callab
 
 
 def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
-    default, overrides, step = (
-        functools.partial(wrap, dispatcher) for wrap in (_wrap_default, _wrap_overrides, _wrap_step)
-    )
+    default, step = (functools.partial(wrap, dispatcher) for wrap in (_wrap_default, _wrap_step))
     # Releases have moved these among the site's modules, so each may hold any or none.
     if not dispatcher.site.is_present():
         raise Moved("SGLang has no get_default_attn_backend")
@@ -87,9 +93,11 @@ def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
         leading, known = ["server_args"], ["use_mla_backend", "model_config"]
         expect_function(module, module.get_default_attn_backend, leading, known)
         swaps.attribute(module, "get_default_attn_backend", default, by_name=True)
-    if hasattr(module, "_invoke_provider"):
-        expect_function(module, module._invoke_provider, ["fn", "server_args", "hf_config"])
-        swaps.attribute(module, "_invoke_provider", overrides, by_name=True)
+    for name, (parameters, position) in _DECLARATIONS.items():
+        if hasattr(module, name):
+            expect_function(module, getattr(module, name), parameters)
+            declaration = functools.partial(_wrap_declaration, dispatcher, position)
+            swaps.attribute(module, name, declaration, by_name=True)
     if hasattr(getattr(module, "ServerArgs", None), "_get_default_attn_backend"):  # Before 0.5.19.
         swaps.attribute(module, "ServerArgs._get_default_attn_backend", default)
         for name in _STEPS_THAT_SET_IT:

@@ -153,7 +153,7 @@ def test_batch_invariant_mode_keeps_sglangs_own_path(kernels, monkeypatch):
     monkeypatch.setattr(layernorm, "get_exec", mock.Mock(), raising=False)
     with running_on():
         check(*layer_and_factor("RMSNorm"), X, RESIDUAL)
-    assert kernels == ([] if since("sglang", "1.0") else ["fused"])
+    assert kernels == ([] if since("sglang", "0.5.17") else ["fused"])
 
 
 def test_it_compiles_into_one_graph(kernels, monkeypatch):
