@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from rocm_boost import installed
 from rocm_boost.patches import PATCHES
 
-HIDDEN, INNER, VOCABULARY, GROUP_SIZE = 256, 512, 1024, 128
+HIDDEN, INNER, HEADS, VOCABULARY, GROUP_SIZE = 256, 512, 4, 1024, 128
 TOLERANCE = 0.02
 """Between log-probabilities. One layer with the wrong weights moves them by far more."""
 PATIENCE = 240
@@ -72,6 +72,7 @@ STARTS = (
 
 
 def write_model(folder: Path) -> None:
+    """Qwen3, because vLLM runs Llama through Transformers, and then compiles nothing ahead."""
     import torch
     from safetensors.torch import save_file
 
@@ -90,18 +91,22 @@ def write_model(folder: Path) -> None:
     for block in ("model.layers.0", "model.layers.1"):
         for norm in ("input_layernorm", "post_attention_layernorm"):
             tensors[f"{block}.{norm}.weight"] = torch.ones(HIDDEN).half()
+        for norm in ("q_norm", "k_norm"):
+            tensors[f"{block}.self_attn.{norm}.weight"] = torch.ones(HIDDEN // HEADS).half()
         for layer, shape in shapes.items():
             packed, _ = checkpoint(inputs, *shape, GROUP_SIZE)
             tensors |= {f"{block}.{layer}.{name}": values for name, values in packed.items()}
     awq = {"quant_method": "awq", "bits": 4, "group_size": GROUP_SIZE, "zero_point": True}
     config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
         "torch_dtype": "float16",
         "hidden_size": HIDDEN,
         "intermediate_size": INNER,
         "num_hidden_layers": 2,
-        "num_attention_heads": 4,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": HEADS,
+        "head_dim": HIDDEN // HEADS,
         "vocab_size": VOCABULARY,
         "quantization_config": awq | {"version": "gemm"},
     }
@@ -233,13 +238,13 @@ def main() -> int:
                 results |= run_wave(wave, processes, scratch)
                 passed += [report(start, results) for start in wave]
                 (output / "cache.json").write_text(json.dumps(results), encoding="utf-8")
-                if not all(passed):
-                    return 1
+                if any("error" in result for result in results.values()):
+                    break
         finally:
             for process in processes.values():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    return 0
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

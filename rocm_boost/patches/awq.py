@@ -22,7 +22,7 @@ PATCH = Patch(
     examples=tuple(
         Example(
             f"Llama 3.1 8B's down projections, decode of {m}",
-            "rocm_boost.bench.workloads.vllm_awq:layers",
+            "vllm_awq:layers",
             {"m": m, "n": 4096, "k": 14336, "group_size": 128, "count": 8},
             small={"n": 64, "k": 256, "count": 1},
             dtype="float16",

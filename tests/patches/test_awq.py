@@ -1,6 +1,7 @@
 """Which AWQ layers `awq` converts, and that they are right afterwards."""
 
 import json
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,8 @@ from vllm import config as configs
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 from vllm.model_executor.models import registry
 
 from rocm_boost.bench.workloads import vllm_awq
@@ -23,7 +26,7 @@ from tests.rig.boost import BY_NAME, boosted
 from tests.rig.launches import assert_close, since
 from tests.rig.rocm_torch import rocm_torch
 
-pytestmark = pytest.mark.slow
+pytestmark = awq.ON_A_STAND_IN_CARD
 
 NEWEST = pytest.mark.skipif(not since("vllm", "0.35"), reason="older releases lack the setting")
 
@@ -158,6 +161,47 @@ def test_engines_that_stay_stock(boost, cause, part, settings):
     field = "weight_transfer" if part == "WeightTransfer" else part.lower()
     engine = awq.engine(**{f"{field}_config": getattr(configs, f"{part}Config")(**settings)})
     assert_stock_because(cause, boost, engine)
+
+
+@pytest.mark.parametrize(
+    ("cause", "part", "name"),
+    [
+        ("offloaded", "offload_config.uva", "cpu_offload_gb"),
+        ("offloaded", "offload_config.prefetch", "offload_group_size"),
+        ("new ranks", "parallel_config", "enable_elastic_ep"),
+    ],
+)
+def test_weights_that_move_stay_stock(boost, monkeypatch, cause, part, name):
+    engine = awq.engine()
+    monkeypatch.setattr(attrgetter(part)(engine), name, 1)
+    assert_stock_because(cause, boost, engine)
+
+
+def test_reloaded_weights_land_in_the_tensors_that_graphs_have_captured(boost):
+    layer = awq.built(n=24, k=256)
+    reload.record_metadata_for_reloading(layer)
+    awq.load(layer)
+    address, inputs = layer.qweight.data_ptr(), Inputs("cpu", torch.float16)
+    inputs.normal(8)  # So that the second checkpoint differs.
+    tensors, dense = vllm_awq.checkpoint(inputs, 24, 256, 32)
+    with vllm_awq.building(awq.engine(), awq.CPU):
+        reload.initialize_layerwise_reload(layer)
+        for name, parameter in list(layer.named_parameters()):
+            parameter.weight_loader(parameter, tensors[name])
+        reload.finalize_layerwise_reload(layer, None)
+    assert (type(layer.quant_method), layer.qweight.data_ptr()) == (CONVERTED, address)
+    assert_right(layer, dense())
+
+
+def test_saving_converted_weights_gets_a_warning(boost, tmp_path, monkeypatch):
+    monkeypatch.setattr(parallel_state, "_PP", SimpleNamespace(rank_in_group=0, world_size=1))
+    layer = awq.built()
+    awq.load(layer)
+    assert boost.warnings == []
+    with vllm_awq.building(awq.engine(), awq.CPU):
+        ShardedStateLoader.save_model(layer, str(tmp_path), pattern="{rank}-{part}")
+    (warning,) = boost.warnings
+    assert "ROCM_BOOST_DISABLE=awq" in warning
 
 
 @pytest.mark.parametrize(("runner", "method"), [("pooling", STOCK), ("generate", CONVERTED)])

@@ -12,7 +12,12 @@ from vllm.model_executor.layers.quantization import auto_awq
 from rocm_boost.bench.workloads import vllm_awq
 from rocm_boost.bench.workloads.inputs import Inputs
 from rocm_boost.hosts.vllm import awq_cache_key, awq_limits, awq_method
+from tests.rig import has_gpu
 
+ON_A_STAND_IN_CARD = [
+    pytest.mark.slow,
+    pytest.mark.skipif(has_gpu(), reason="a real GPU is never disguised"),
+]
 STOCK, CONVERTED = auto_awq.AutoAWQLinearMethod, awq_method.AutoAWQMarlinLinearMethod
 CPU = torch.device("cpu")
 KERNEL_MODULE = importlib.import_module(awq_limits.KERNEL_MODULE)

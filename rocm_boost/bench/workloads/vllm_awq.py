@@ -16,6 +16,8 @@ from rocm_boost.bench.workloads import Job, reference, require
 from rocm_boost.bench.workloads.inputs import Inputs
 from rocm_boost.bench.workloads.vllm import _pack_nibbles
 
+__all__ = ["layers"]
+
 _ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 

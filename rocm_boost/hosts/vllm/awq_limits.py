@@ -45,12 +45,16 @@ def of_engine(engine: Any) -> str | None:
     backend = backends.get("mixed_precision") or kernels.linear_backend
     keeps_dense = getattr(kernels, "rdna_hybrid_w4a16_prefill_dequant", None) == "enable"
     is_pooling = engine.model_config and engine.model_config.runner_type == "pooling"
+    offload = engine.offload_config
+    is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
     return first_of(
         is_pooling and "a pooling model, which never decodes",
         backend != "auto" and f"the user chose the linear backend {backend}",
         keeps_dense and "rdna_hybrid_w4a16_prefill_dequant would add a dense copy of each layer",
         load_format not in _CHECKPOINT_LOADERS and f"the load format {load_format}",
         engine.weight_transfer_config and "weights may arrive later, in the stock layout",
+        engine.parallel_config.enable_elastic_ep and "new ranks copy weights from running ones",
+        is_offloaded and "offloaded weights, which the trial does not time",
         engine.compilation_config.cache_dir and "a fixed cache_dir, which no cache key protects",
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.quantization import auto_awq
 
+from rocm_boost import log
 from rocm_boost.hardware import devices
 
 _BYTES_TO_CONVERT = 12
@@ -31,8 +32,16 @@ class AutoAWQMarlinLinearMethod(auto_awq.AutoAWQMarlinLinearMethod):  # type: ig
         if go_back and index != devices.CPU and needed > devices.free_memory(index):
             go_back(layer)
             layer.quant_method.process_weights_after_loading(layer)
-        else:
-            super().process_weights_after_loading(layer)
+            return
+        super().process_weights_after_loading(layer)
+        if go_back:
+            layer.register_state_dict_pre_hook(_warn_of_layout)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         return super().apply(layer, x.contiguous(), bias)  # The kernel refuses a slice of columns.
+
+
+def _warn_of_layout(*_: object) -> None:
+    """vLLM saves sharded state as it lies in memory, and loads it into the stock method."""
+    advice = "To save them, start with ROCM_BOOST_DISABLE=awq"
+    log.warn_once("awq-saved", "awq has converted weights that vLLM cannot load back. %s", advice)

@@ -1,6 +1,5 @@
 """vLLM's own key for its compile caches tells the layouts of AWQ weights apart."""
 
-import pytest
 from vllm import envs
 from vllm.compilation.caching import aot_compile_hash_factors
 
@@ -10,7 +9,7 @@ from tests.rig.awq import CONVERTED, STOCK, new_vllm_process  # noqa: F401
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 
-pytestmark = pytest.mark.slow
+pytestmark = awq.ON_A_STAND_IN_CARD
 
 ON = {"arch": "gfx1150", "enable": "awq"}
 CONVERTIBLE, NOT_CONVERTIBLE = {}, {"zero_point": False}

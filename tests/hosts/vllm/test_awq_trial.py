@@ -16,7 +16,7 @@ from tests.rig.awq import CONVERTED, STOCK, new_vllm_process  # noqa: F401
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 
-pytestmark = pytest.mark.slow
+pytestmark = awq.ON_A_STAND_IN_CARD
 
 
 class Card:
