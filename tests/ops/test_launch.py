@@ -83,6 +83,19 @@ def test_a_launch_on_a_copy_is_not_kept(run):
     assert run(tensor).planned == 2
 
 
+@pytest.mark.usefixtures("run")
+def test_several_launches_are_repeated_in_order_on_one_new_scratch(monkeypatch):
+    cache, kernel, tensors = LaunchCache(), Compiled(), (torch.zeros(4), torch.zeros(4))
+    first, second = torch.empty(6), torch.empty(6)
+    launches = [(*tensors, None, 1), (*tensors, first, 2), (tensors[0], first, 3)]
+    cache.run([Launch(kernel, 3, args, {}) for args in launches], 1, tensors, first)
+    monkeypatch.setattr(launch, "new_scratch", lambda size, _: second[:size])
+    assert cache.repeat(1, tensors)
+    a, b, scratch = (tensor.data_ptr() for tensor in (*tensors, second))
+    expected = [(a, b, None, 1), (a, b, scratch, 2), (a, scratch, 3)]
+    assert [args for _, args, _ in kernel.repeated] == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("offset", [0, 1])
 def test_repeated_launches_of_the_real_kernels_are_right(offset):
