@@ -1,0 +1,1 @@
+"""`moe-tile` in vLLM's real engine."""
