@@ -23,6 +23,10 @@ from rocm_boost.verdicts import State, Verdict, Why
 _ORDER = list(State)
 
 
+class _Bypassed(Verdict):
+    """That of a site to which the host's defaults send no calls."""
+
+
 def describe(
     patch: Patch, gpus: Sequence[Device], idle: str | None = None, stopped: Verdict | None = None
 ) -> dict[str, Any]:
@@ -81,8 +85,10 @@ def _guarded(function: Callable[..., Verdict], *args: Any) -> Verdict:
 
 
 def _most_active(verdicts: Iterable[Verdict]) -> Verdict:
-    # Between equals, what has been seen says more than what is predicted.
-    return min(verdicts, key=lambda v: (_ORDER.index(v.state), v.predicted))
+    # Between equals, a site in use says more than another, and what was seen than a prediction.
+    return min(
+        verdicts, key=lambda v: (_ORDER.index(v.state), isinstance(v, _Bypassed), v.predicted)
+    )
 
 
 def _variable(
@@ -138,10 +144,10 @@ def _missing(site: Site) -> Verdict | None:
 
 
 def _if_reached(site: Site, gpu: Device, verdict: Verdict) -> Verdict:
-    """A patch that would be ready for calls is off where the host's defaults send none."""
-    is_active = verdict.state in (State.ON, State.TRIAL)
-    cause = is_active and gpu.arch and site.bypassed(gpu.arch)
-    return Verdict(State.OFF, cause) if cause else verdict
+    """A patch is off where the host's defaults send no calls, and `tune` would not change that."""
+    keeps_its_reason = verdict.lost_its_trials or verdict.state is State.UPSTREAM
+    cause = not keeps_its_reason and gpu.arch and site.bypassed(gpu.arch)
+    return _Bypassed(State.OFF, cause) if cause else verdict
 
 
 def _at_load_time(patch: Patch, gpu: Device) -> Verdict:
@@ -172,6 +178,9 @@ def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
     verdict = at_site.implementation.predict(at_site.site, arch, verdict) or verdict
     if patch.repair or verdict.state is State.OFF or (at_site.is_enabled and not tuned):
         return verdict
+    if registry.is_batch_invariant():  # No trial runs, and stored results are unused.
+        unmeasured = Verdict(State.OFF, "nothing is measured in the host's batch-invariant mode")
+        return unmeasured if verdict.state is State.TRIAL else verdict
     return _with_results(at_site, gpu, verdict)
 
 

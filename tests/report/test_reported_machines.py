@@ -103,7 +103,8 @@ def test_suffixes_and_unknown_cards(name, arch, family):
         report = rocm_boost.status()
     assert (report["gpus"][0]["arch"], report["gpus"][0]["family"]) == (arch, family)
     states = {entry["name"]: (entry["state"], entry["calls"]) for entry in report["patches"]}
-    for always_on in ("attention-fallback", "worker-settings", "trial-pause", "graph-warm-up"):
+    of_servers = ("worker-settings", "trial-pause", "memory-reserve", "graph-warm-up")
+    for always_on in ("attention-fallback", *of_servers):
         assert states.pop(always_on) == ("on", 0)
     assert set(states.values()) == {("off", 0)}
     assert boost.warnings == []

@@ -24,6 +24,8 @@ pytestmark = pytest.mark.usefixtures("installation")
         ("gfx1100", {"vision-attention": "off", "wide-heads": "on", "chunking": "trial"}),
         ("gfx1201", {"wide-heads": "off", "chunking": "on", "kv-layout": "trial"}),
         ("gfx1171", {"wide-heads": "on", "chunking": "trial", "prefill-tile": "trial"}),
+        ("gfx1151", {"paged-attention": "trial", "awq": "trial", "moe-tile": "on"}),
+        ("gfx1201", {"paged-attention": "trial", "dequant-gemm": "trial", "moe-tile": "trial"}),
         ("gfx1030", {"attention-fallback": "on", "wide-heads": "off", "chunking": "off"}),
         ("gfx942", {"wide-heads": "off", "chunking": "off", "attention-kernel": "off"}),
     ],
@@ -57,6 +59,9 @@ def test_predictions_go_by_the_installed_files(vllm, encoder, w4a16):
     found = site(report, "prefill-tile", "vllm.encoder-prefill")
     assert (found["state"], patch(report, "w4a16-tile")["state"]) == (encoder, w4a16)
     assert "predicted" in found["reason"]
+    of_4_bits = "unsupported" if w4a16 == "unsupported" else "trial"
+    assert {patch(report, name)["state"] for name in ("awq", "dequant-gemm")} == {of_4_bits}
+    assert {patch(report, name)["state"] for name in ("paged-attention", "moe-tile")} == {"trial"}
     assert {"name": "vllm", "version": vllm, "tested": True} in report["hosts"]
     assert not {"torch", "wrapt", "rich", "vllm", "diffusers", "sglang"} & set(modules)
 
@@ -74,6 +79,28 @@ def test_a_tuned_launch_is_upstream_only_where_no_trial_runs(card, name, place):
     found = site(status_on(card), name, place)
     assert (found["state"], "tuned launch" in found["reason"]) == ("trial", True)
     assert site(status_on(card, disable="trial"), name, place)["state"] == "upstream"
+
+
+@pytest.mark.parametrize("name", ["awq", "w4a16-tile", "dequant-gemm"])
+def test_tune_is_not_suggested_where_the_host_sends_no_calls(name):
+    report = status_on("gfx1030")
+    assert "gfx11 and gfx12" in patch(report, name)["reason"]
+    assert "`tune` may find one" in patch(report, "paged-attention")["reason"]
+
+
+@pytest.mark.parametrize("card", ["gfx1100", "gfx1151"])  # Each has another default backend.
+def test_a_patch_that_is_off_gives_the_reason_of_the_site_in_use(card):
+    found = patch(status_on(card, disable="trial"), "paged-attention")
+    assert (found["state"], "trials are disabled" in found["reason"]) == ("off", True)
+    assert sum("vLLM's default here" in each["reason"] for each in found["sites"]) == 1
+
+
+def test_batch_invariant_mode_promises_no_trial(installation):
+    installation.setenv("VLLM_BATCH_INVARIANT", "1")
+    report = status_on("gfx1151")
+    assert "trial" not in {entry["state"] for entry in report["patches"]}
+    assert "batch-invariant" in patch(report, "paged-attention")["reason"]
+    assert patch(report, "vision-attention")["state"] == "on"
 
 
 @pytest.mark.parametrize("name", ["sglang-attention", "sglang-rmsnorm"])
