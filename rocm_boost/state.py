@@ -81,6 +81,8 @@ class Process:
         self.side_streams: dict[int, object] = {}
         self.trial_lock = threading.Lock()
         self.trial_seconds = 0.0
+        self.warm_up_seconds: defaultdict[str, float] = defaultdict(float)
+        """The part of `trial_seconds` that each site has spent in warm-ups for graphs."""
         self.trial_pauses: list[str] = []
         self.trial_waits: defaultdict[Key, TrialWait] = defaultdict(TrialWait)
 
@@ -103,6 +105,7 @@ class Process:
         """Know no more than a new process does."""
         self.forget_outcomes()
         self.trial_seconds = 0.0
+        self.warm_up_seconds.clear()
         for found in (self.devices, self.versions, self.failed_imports, self.stores):
             found.clear()
         self.trial_waits.clear()
@@ -111,6 +114,7 @@ class Process:
         # The threads that held these locks do not exist in the child.
         self.lock, self.trial_lock = threading.RLock(), threading.Lock()
         self.trial_seconds = 0.0
+        self.warm_up_seconds.clear()
         for tally in self.tallies.values():
             tally.calls = 0
 

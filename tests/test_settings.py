@@ -65,9 +65,10 @@ def test_enable_0_says_how_to_switch_the_package_off():
     assert (read(enable="0").disabled, "ROCM_BOOST_DISABLE=all" in problem) == (set(), True)
 
 
-def test_enable_all_does_not_slow_every_call_with_the_fallback():
-    assert read(enable="all").enabled == set(NAMES) - {"attention-fallback"}
-    assert read(enable="all,attention_fallback").enabled == set(NAMES)
+def test_enable_all_leaves_out_the_repairs_of_what_may_work_already():
+    of_sglang = {"sglang-attention", "sglang-rmsnorm"}
+    assert read(enable="all").enabled == set(NAMES) - {"attention-fallback", *of_sglang}
+    assert read(enable="all,attention_fallback").enabled == set(NAMES) - of_sglang
 
 
 @pytest.mark.parametrize("text", ["gemm on", "1,gemm", "gemm; yes", "gemm off"])

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rocm_boost.ops.launch import Launch
+
 _ROWS_AT_A_TIME = 4096
 
 
@@ -58,7 +60,6 @@ def split(
     size = rows.numel()
     blocks = min(count, -(-size // new))
     result = rows.new_empty(blocks * new), experts.new_empty(blocks), length.new_empty(1)
-    split_kernel[(1,)](
-        rows, experts, length, *result, count, size, old, new, _ROWS_AT_A_TIME // new, num_warps=8
-    )
+    args = (rows, experts, length, *result, count, size, old, new, _ROWS_AT_A_TIME // new)
+    Launch(split_kernel, 1, args, {"num_warps": 8}).run(rows.get_device())
     return result

@@ -66,7 +66,8 @@ def _addresses(tensor, table, first, rows, columns, bounds, L: tl.constexpr, S: 
         if bounds is not None:
             pages = tl.minimum(tl.maximum(pages, bounds[0] // L.page), (bounds[1] - 1) // L.page)
         in_page = _offsets(slots, L.slots_in_pack, L.slot_pack_stride, L.slot_stride) + in_row
-        addresses = base + tl.load(table + pages).to(tl.int64) * stride + in_page
+        # A 32-bit index makes a buffer load on AMD, which hides that a page's rows share an entry.
+        addresses = base + tl.load(table + pages.to(tl.int64)).to(tl.int64) * stride + in_page
     return addresses
 
 

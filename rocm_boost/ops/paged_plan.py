@@ -18,6 +18,7 @@ from rocm_boost.ops.tiles import (
     MAX_SCRATCH_BYTES,
     AttentionTile,
     DecodeTile,
+    scoring_strip,
     split_head_dim,
 )
 
@@ -27,8 +28,6 @@ _MERGED_SPLITS = (8, 32, 128)
 _MERGED_ELEMENTS = 4096
 _SPARE_SPLITS = 4
 """How many times the usual splits a long sequence may take in a batch of short ones."""
-_WIDEST_IN_REGISTERS = 256
-_STRIP = 64
 _NEW_TOKENS = Layout(0, 0, 0, 0, 0, 0, 1)
 
 
@@ -116,7 +115,7 @@ class Plan:
         align = math.gcd(8, dim, *strides)
         main, tail = split_head_dim(dim)
         shape = Shape(
-            *(dim, main, tail, _STRIP if dim > _WIDEST_IN_REGISTERS else 0, self._group),
+            *(dim, main, tail, scoring_strip(self._target, dim, tile.block_m), self._group),
             *(tile.block_m, tile.block_n, pair_from(self._target, tile.warps, tile.block_n)),
             batch.sinks is not None,
         )

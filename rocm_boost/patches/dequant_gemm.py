@@ -8,7 +8,7 @@ from rocm_boost.calls.launch.call import Launch
 from rocm_boost.calls.launch.specs import W4a16Spec
 from rocm_boost.dispatch.patch import Example, Implementation, Patch, Values
 from rocm_boost.hardware import devices
-from rocm_boost.patches._common import no_triton, not_half
+from rocm_boost.patches._common import no_triton, not_half, off_without_triton
 from rocm_boost.settings import Parameter
 from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial_call import Runner
@@ -51,7 +51,15 @@ def _prepare(spec: W4a16Spec, values: Values) -> Runner:
 PATCH = Patch(
     "dequant-gemm",
     "Dequantises 4-bit weights for the library's GEMM",
-    (Implementation(W4a16Spec, _guard, lambda _: [{"scratch_mib": _SCRATCH_MIB}], _prepare),),
+    (
+        Implementation(
+            W4a16Spec,
+            _guard,
+            lambda _: [{"scratch_mib": _SCRATCH_MIB}],
+            _prepare,
+            predict=off_without_triton,
+        ),
+    ),
     parameters=(Parameter("scratch_mib", "MiB of weights dequantised at a time", low=1),),
     examples=tuple(
         Example(

@@ -20,6 +20,7 @@ from rocm_boost.tuning.trial_call import TrialSpec
 DEFAULT_ARCHS = architectures.RDNA3_PLUS | {"gfx1250"}
 SECONDS = 10.0
 TOTAL_SECONDS = 60.0
+_WARM_UP_SHARE = 0.5
 _PATIENCE = 3 * SECONDS
 _COMPARISON_BYTES = 64 * 2**20
 
@@ -54,12 +55,18 @@ def seconds_per_trial() -> float:
     return _limit("seconds", SECONDS)
 
 
-def time_is_left() -> bool:
-    return process.trial_seconds < _limit("total_seconds", TOTAL_SECONDS)
+def time_is_left(site: str = "") -> bool:
+    """A graph keeps its choice for good, so in its warm-up each site has time of its own."""
+    total = _limit("total_seconds", TOTAL_SECONDS)
+    if process.thread.is_warming_up:
+        return process.warm_up_seconds[site] < total * _WARM_UP_SHARE
+    return process.trial_seconds - sum(process.warm_up_seconds.values()) < total
 
 
-def spend(seconds: float) -> None:
+def spend(seconds: float, site: str = "") -> None:
     process.trial_seconds += seconds
+    if process.thread.is_warming_up:
+        process.warm_up_seconds[site] += seconds
 
 
 def has_room_for(spec: TrialSpec, *, copies: int) -> bool:
@@ -108,14 +115,14 @@ def bad_moment(*, despite_pause: bool = False) -> str | None:
 
 
 @contextlib.contextmanager
-def turn_on(device: Device) -> Iterator[bool]:
+def turn_on(device: Device, site: str) -> Iterator[bool]:
     """`sole_use` for a trial. Before a capture it waits, or a rank would freeze the stock call."""
     with contextlib.ExitStack() as held:
         if process.thread.is_warming_up:
             timer.wait_for(device)  # So that the lock's holder waits for no other rank's work.
             start = timer.clock()
             alone = held.enter_context(sole_use(device, seconds=_PATIENCE))
-            spend(timer.clock() - start)
+            spend(timer.clock() - start, site)
         else:
             alone = held.enter_context(sole_use(device))
         yield alone

@@ -29,11 +29,11 @@ def run(contest: Contest, call: TrialCall, *, is_live: bool) -> None:
     # Checking a slice is quick and saves the program, so no budget or lock stops it.
     take_slice = call.slice_under_repair if contest.repaired else call.slice_if_oversized
     part = take_slice(devices.free_memory(device.index)) if contest.linear_memory else None
-    if part is None and not conditions.time_is_left():
+    if part is None and not conditions.time_is_left(contest.key.site):
         raise OutOfTime("this process has spent its time for trials")
     if part is None and not conditions.has_room_for(contest.spec, copies=2):
         raise Postponed("the race would not fit in memory")
-    with conditions.turn_on(device) as alone:
+    with conditions.turn_on(device, contest.key.site) as alone:
         kept.refresh()
         before = kept.get(contest.key) or Result(contest.key)
         if not contest.is_open(before) or (part is not None and _has_stand_in(contest, before)):
@@ -64,7 +64,7 @@ def _find_out(
         raise
     finally:
         seconds = timer.clock() - start
-        conditions.spend(seconds)
+        conditions.spend(seconds, contest.key.site)
     found = dataclasses.replace(
         found,
         example=found.example or contest.spec.example,

@@ -123,6 +123,16 @@ def test_a_slower_kernel_leaves_the_hosts_in_place(ways):
     assert set(ways.choices().values()) == {"stock"}
 
 
+@pytest.mark.parametrize(("spender", "way"), [("vllm.w4a16", "ours"), (SITE, "stock")])
+def test_other_sites_trials_cannot_use_up_the_time_of_a_warm_up(ways, spender, way):
+    with boosted():
+        conditions.spend(conditions.TOTAL_SECONDS - 1, spender)
+        with conditions.warm_up_for_graph():
+            conditions.spend(conditions.TOTAL_SECONDS / 2, spender)
+            assert ways.call() == way
+    assert ("prefill of over 256 tokens", False) in ways.choices()
+
+
 def test_no_trial_starts_inside_another(ways, monkeypatch):
     moments = set()
     stock = ways.stock

@@ -11,7 +11,6 @@ import re
 from rocm_boost import installed
 
 _PLATFORM = "vllm.platforms.rocm"
-_LINEAR_KERNELS = "vllm.model_executor.kernels.linear"
 
 
 def _default_backend(arch: str) -> str:
@@ -38,9 +37,6 @@ def text_prefill(arch: str) -> str | None:
 def w4a16(arch: str) -> str | None:
     if not arch.startswith(("gfx11", "gfx12")):
         return "vLLM uses this kernel only on gfx11 and gfx12"
-    source = installed.source(_LINEAR_KERNELS) or ""
-    if arch == "gfx1100" and "RDNA3W4A16LinearKernel" in source:
-        return "vLLM runs AWQ and GPTQ on other kernels on gfx1100"
     return None
 
 

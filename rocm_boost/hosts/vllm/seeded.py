@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost.calls.launch import batches
 from rocm_boost.calls.launch.call import Launch
+from rocm_boost.hosts.vllm.awq_limits import KERNEL_MODULE
 
 if TYPE_CHECKING:
     from rocm_boost.calls.seeds import Seeds
@@ -86,4 +88,7 @@ def w4a16(launch: Launch, sizes: Mapping[str, int], seeds: Seeds) -> Launch:
     }
     if "stride_sn" in launch.positions:  # One stride serves the scales and the zero points.
         values["stride_sn"] = values["scales_ptr"].stride(0)
+    if launch.get("HAS_SCALE_ZP_CARRIER"):  # The kernel then reads both from this one tensor.
+        pack = sys.modules[KERNEL_MODULE].pack_scale_zp_carrier
+        values["scale_zp_carrier_ptr"] = pack(values["scales_ptr"], values["zp_ptr"])
     return launch.replacing(values, (-(-m // launch["BLOCK_M"]), launch.grid[1]))

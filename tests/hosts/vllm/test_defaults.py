@@ -50,7 +50,7 @@ def test_it_agrees_with_vllms_own_choice_of_backends(vllm, card, tmp_path):
     ("card", "name", "state", "reason"),
     [
         ("gfx1150", "unified-tile", "off", "default here is ROCM_ATTN"),
-        ("gfx1100", "w4a16-tile", "off", "other kernels on gfx1100"),
+        ("gfx1100", "w4a16-tile", "trial", ""),
         ("gfx1101", "w4a16-tile", "trial", ""),
         ("gfx1250", "unified-tile", "off", "default here is ROCM_ATTN"),
     ],

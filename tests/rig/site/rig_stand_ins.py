@@ -10,6 +10,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import SimpleNamespace
 
 import rig_int4_ops
+import rig_interpreter_speed
 
 
 class Overlay:
@@ -103,9 +104,14 @@ def teach_bfloat16(interpreter):
     builder.create_dot, builder.cast_impl, builder.binary_op = create_dot, cast_impl, binary_op
 
 
+def prepare_interpreter(interpreter):
+    teach_bfloat16(interpreter)
+    rig_interpreter_speed.speed_up(interpreter)
+
+
 ALWAYS = {
     "torchvision.extension": declare_torchvision_ops,
-    "triton.runtime.interpreter": teach_bfloat16,
+    "triton.runtime.interpreter": prepare_interpreter,
 }
 WITH_A_CARD = {
     "vllm.platforms.rocm": show_card_to_vllm,
