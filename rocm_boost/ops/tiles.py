@@ -99,7 +99,7 @@ _ATTENTION = {
 _PREFILL_RDNA_3: _Rows = {
     64: [(128, 32, 8, 1), (64, 32, 4, 1)],
     128: [(128, 16, 8, 1), (64, 16, 4, 1)],
-    256: [(64, 16, 4, 1)],
+    256: [(64, 16, 4, 1, 4)],  # Without the last number, two spills land in the loop.
     512: [(32, 16, 8, 1)],
 }
 _PREFILL_RDNA_4: _Rows = {
