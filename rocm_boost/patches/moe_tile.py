@@ -19,7 +19,7 @@ _TIMED_LAYERS = ((128, 8, 1536, 2048), (128, 8, 2048, 768))
 """(experts, top_k, N, K) of Qwen3-30B-A3B's two products."""
 
 
-_EMULATES_FP8 = RDNA - architectures.members("RDNA 4")
+EMULATES_FP8 = RDNA - architectures.members("RDNA 4")
 
 _Product = ExpertsSpec | BlockFp8Spec
 
@@ -77,7 +77,7 @@ def _whole_steps(spec: _Product) -> int:
 
 
 def _tiles(spec: _Product) -> Tiles:
-    if spec.weights == FP8 and spec.device.arch in _EMULATES_FP8:
+    if spec.weights == FP8 and spec.device.arch in EMULATES_FP8:
         return EMULATED_FP8_TILES
     return DENSE_TILES if isinstance(spec, BlockFp8Spec) else EXPERT_TILES[spec.weights]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rocm_boost
+from rocm_boost.bench.workloads import HostMissing
 from rocm_boost.calls.experts import routing
 from rocm_boost.patches import moe_tile
 from tests.rig import launches, moe
@@ -14,6 +15,7 @@ from tests.rig.boost import boosted
 from tests.rig.installation import site
 from tests.rig.launches import assert_close
 from tests.rig.moe import NAME, fp8_utils, fused_moe
+from tests.rig.stand_in_gpu import stand_in_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +85,12 @@ def test_the_shipped_rule_takes_both_products():
 def test_what_was_not_timed_needs_a_trial_or_enable(other):
     assert stays_stock(qwen(**other), arch="gfx1151")
     assert not stays_stock(qwen(**other), arch="gfx1151", enable=NAME)
+
+
+def test_newest_status_knows_that_gfx1250_never_launches_the_dense_kernel():
+    with boosted(arch="gfx1250"):
+        assert state("vllm.block-fp8") == ("off", "vLLM runs this GEMM in torch on gfx1250")
+        assert state()[0] == "trial"
 
 
 def test_other_cards_and_float32_stay_stock():
@@ -217,6 +225,11 @@ def test_cards_without_fp8_instructions_get_short_steps():
     for arch, depth in (("gfx1100", 32), ("gfx1151", 32), ("gfx1200", 128)):
         with boosted(arch=arch, enable=NAME):
             assert [moe.dry_tile(call)[2] for call in calls] == [depth] * 2
+
+
+def test_bench_and_tune_skip_fp8_on_such_a_card():
+    with stand_in_gpu("gfx1151"), pytest.raises(HostMissing, match="too slow to compile"):
+        moe.dense(m=1)
 
 
 @pytest.mark.parametrize(

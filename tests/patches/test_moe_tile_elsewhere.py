@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_oldest_vllm():
     files = ("tests/patches/test_moe_tile.py", "tests/patches/test_moe_tile_trial.py")
-    selection = "not (newest or real_trial or fp8-rows or int4-zeros or (each_tile and prefill))"
+    selection = "not (newest or real_trial or fp8-rows or int4-zeros or each_tile)"
     rig.run_pytest(*files, args=["-k", selection], hosts={"vllm": rig.RELEASES["vllm"][0]})
 
 

@@ -21,7 +21,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 
 
 class HostMissing(Exception):
-    """The host, or the part of it that a workload calls, cannot be imported."""
+    """The host, or the part of it that a workload calls, cannot be imported or run here."""
 
 
 @dataclass(frozen=True)

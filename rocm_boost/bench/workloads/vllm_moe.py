@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rocm_boost.bench.workloads import Job, require
+from rocm_boost.bench.workloads import HostMissing, Job, require
 from rocm_boost.bench.workloads.inputs import Inputs
 from rocm_boost.calls.experts import routing
+from rocm_boost.hardware import devices
+from rocm_boost.patches.moe_tile import EMULATES_FP8
 
 __all__ = ["block_fp8", "experts"]
 
@@ -80,7 +82,7 @@ def experts(
     def expected() -> Tensor:
         exact = x.exact().view(tokens, -1, k).expand(tokens, top_k, k)
         result = exact.new_empty(out.shape)
-        for index in chosen.unique().tolist():
+        for index in set(chosen.flatten().tolist()):
             result[chosen == index] = exact[chosen == index] @ w.exact(index).T
         return result * shares[..., None] if down else result
 
@@ -108,6 +110,8 @@ def _plain(inputs: Inputs, experts: int, n: int, k: int) -> Operand:
 def _fp8(
     inputs: Inputs, shape: tuple[int, ...], block: tuple[int, int], size: float = 1.0
 ) -> Operand:
+    if (arch := devices.get(inputs.output(1).get_device()).real_arch) in EMULATES_FP8:
+        raise HostMissing(f"vLLM's FP8 kernels are too slow to compile for {arch}")
     *stack, rows, columns = shape
     values = inputs.normal(*shape).to(require("vllm.platforms").current_platform.fp8_dtype())
     blocks = (*stack, -(-rows // block[0]), -(-columns // block[1]))

@@ -87,10 +87,16 @@ def _seeded(module: ModuleType, launch: Launch, sizes: Mapping[str, int], seeds:
     return seeded
 
 
-SITE = Site(
+def _bypassed(arch: str) -> str | None:
+    is_in_torch = arch == "gfx1250" and "if _on_gfx1250:" in SITE.source()
+    return "vLLM runs this GEMM in torch on gfx1250" if is_in_torch else None
+
+
+SITE: Site = Site(
     "vllm.block-fp8",
     BlockFp8Spec,
     ("vllm.model_executor.layers.quantization.utils.fp8_utils",),
     r"\b_w8a8_triton_block_scaled_mm\[",
     _install,
+    bypassed=_bypassed,
 )
