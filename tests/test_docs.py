@@ -20,7 +20,9 @@ PAGES = [rig.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 HOST_NAMES = {host.name: host.title for host in HOSTS}
 OTHER_GATES = {
     "miopen": "RDNA 3+",
-    **dict.fromkeys(("worker-settings", "trial-pause", "graph-warm-up"), "every AMD card"),
+    **dict.fromkeys(
+        ("worker-settings", "trial-pause", "memory-reserve", "graph-warm-up"), "every AMD card"
+    ),
 }
 
 
@@ -32,7 +34,8 @@ def row(patch):
     hosts = [HOST_NAMES[site.host] for site in registry.sites_of(patch)] or ["torch"]
     # Through `torch.sdpa` it reaches every host, so a new one changes no row.
     hosts = "any" if len(hosts) > 1 and "torch" in hosts else ", ".join(dict.fromkeys(hosts))
-    gate = architectures.describe(frozenset().union(*(i.gate for i in patch.implementations)))
+    gates = [patch.gate or (), *(each.gate for each in patch.implementations)]
+    gate = architectures.describe(frozenset().union(*gates))
     gate = gate or OTHER_GATES.get(patch.name, "")
     return f"| [`{patch.name}`](#{patch.name}) | {patch.summary} | {hosts} | {gate} |"
 

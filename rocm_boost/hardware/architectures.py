@@ -65,6 +65,8 @@ def describe(archs: frozenset[str]) -> str:
     """A short name for a set of architectures: whole families by name, the rest one by one."""
     if archs == EVERY_CARD:
         return "every AMD card"
+    if archs == frozenset(filter(is_rdna, FAMILIES)):
+        return "RDNA"
     names: list[str] = []
     if archs >= RDNA3_PLUS:
         names, archs = ["RDNA 3+"], archs - RDNA3_PLUS

@@ -23,7 +23,7 @@ def _default_backend(arch: str) -> str:
 
 def _unless_backend(needed: str, arch: str) -> str | None:
     default = _default_backend(arch)
-    return None if default == needed else f"vLLM's default here is {default}, not {needed}"
+    return None if default == needed else f"vLLM's default here is {default}"
 
 
 def unified(arch: str) -> str | None:
