@@ -33,7 +33,8 @@ demo:
 
 # pip installs torch because it honours a local choice of build, such as a CPU wheel.
 # PyPI's own Linux build does not import without its CUDA libraries, hence the second try.
-$(READY): $(wildcard $(PINS)/*.txt) tests/rig/releases.py tests/rig/install.py setup.cfg setup.py rocm_boost.pth
+$(READY): $(wildcard $(PINS)/*.txt) tests/rig/releases.py tests/rig/install.py tests/rig/small_model.py \
+		setup.cfg setup.py rocm_boost.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint $(PINS)/tools.txt uv
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile -r $(PINS)/torch.txt

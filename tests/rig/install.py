@@ -1,9 +1,10 @@
-"""Installs the older hosts beside this environment: `python -m tests.rig.install`."""
+"""Puts the older hosts and a small model beside this environment: `python -m tests.rig.install`."""
 
 import shutil
 import subprocess
 import sys
 
+from tests.rig import small_model
 from tests.rig.releases import OLDEST_TRITON, RELEASES, TORCHVISION, folder
 
 # What a release needs in its own folder: versions that the environment's would not stand in for.
@@ -41,6 +42,8 @@ if __name__ == "__main__":
     # SGLang needs torchvision, which breaks other hosts' imports wherever the rig is not active.
     install("torchvision", TORCHVISION)
     install("triton", OLDEST_TRITON)
+    install("transformers", small_model.TRANSFORMERS)
+    small_model.download()
     for host, versions in RELEASES.items():
         for older in versions[:-1]:
             install(host, older)
