@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 from torch import bfloat16, float16
 
+from rocm_boost.ops.tiles import decode_tiles, prefill_tiles
 from tests.emulator import attention_problems as attention
+from tests.emulator import dequantize_problems as dequantize
+from tests.emulator import expert_problems as experts
 from tests.emulator import gemm_problems as gemm
+from tests.emulator import paged_problems as paged
 
 
 class Case(NamedTuple):
@@ -27,6 +31,20 @@ class Case(NamedTuple):
             problem.check(card)
         assembly = card.launched[self.kernel].assembly
         assert not self.has_loop or "Loop Header" in assembly, "too small a problem for a loop"
+
+
+def _paged(name, form, dims=(), *, in_ci=False):
+    """Prefill and decode in one form: with every tile, or with the first at each of `dims`."""
+    steps = {"prefill": (prefill_tiles, paged.prefill), "decode": (decode_tiles, paged.decode)}
+    return {
+        f"paged-{step}-{name}": Case(
+            "paged_kernel",
+            partial(paged.first_tiles, row, dims) if dims else partial(paged.every_tile, row),
+            partial(problems, form),
+            in_ci=in_ci,
+        )
+        for step, (row, problems) in steps.items()
+    }
 
 
 CASES = {
@@ -51,6 +69,32 @@ CASES = {
         attention.packed,
         in_ci=False,
     ),
+    "dequantize": Case(
+        "dequantize_kernel",
+        partial(dequantize.settings, dtype=float16),
+        dequantize.slab,
+        has_loop=False,
+    ),
+    "dequantize-bf16": Case(
+        "dequantize_kernel",
+        partial(dequantize.settings, dtype=bfloat16),
+        dequantize.slab,
+        has_loop=False,
+        in_ci=False,
+    ),
+    "expert-blocks": Case("split_kernel", experts.settings, experts.split),
     "gemm": Case("gemm_kernel", partial(gemm.settings, dtype=bfloat16), gemm.aligned),
     "odd-gemm-fp16": Case("gemm_kernel", partial(gemm.settings, dtype=float16), gemm.odd_sizes),
+    **_paged("packed", paged.PACKED, in_ci=True),
+    **_paged("token-major-fp16", paged.TOKEN_MAJOR | paged.FLOAT16),
+    **_paged("token-major", paged.TOKEN_MAJOR, (128,)),
+    **_paged("packed-small", paged.PACKED | paged.SMALL, (128,)),
+    **_paged("unusual", paged.UNUSUAL | paged.SMALL, (72, 320), in_ci=True),
+    **_paged("large-pages-fp16", paged.LARGE_PAGES | paged.FLOAT16, (96,)),
+    "paged-merge": Case(
+        "merge_kernel",
+        partial(paged.first_tiles, decode_tiles, (128, 512)),
+        partial(paged.merge, paged.PACKED),
+        has_loop=False,
+    ),
 }

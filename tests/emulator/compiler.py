@@ -12,6 +12,8 @@ import sys
 import traceback
 from typing import NamedTuple
 
+import torch
+
 from tests import rig
 
 
@@ -22,6 +24,20 @@ class Compiled(NamedTuple):
     warps: int
     shared_bytes: int
     triton_version: str
+
+
+class Pointer:
+    """All that Triton asks of a tensor when it compiles. The tensor itself may span gigabytes."""
+
+    def __init__(self, tensor):
+        self.dtype, self._address = tensor.dtype, tensor.data_ptr()
+        self._bytes = tensor.untyped_storage().nbytes()
+
+    def data_ptr(self):
+        return self._address
+
+    def ptr_range(self):
+        return self._bytes
 
 
 class Compiler:
@@ -37,7 +53,8 @@ class Compiler:
 
     def compile(self, arch, launch):
         function = launch.kernel.fn
-        request = (arch, function.__module__, function.__name__, launch.args, launch.options)
+        args = [Pointer(x) if isinstance(x, torch.Tensor) else x for x in launch.args]
+        request = (arch, function.__module__, function.__name__, args, launch.options)
         _send(request, self._child.stdin)
         fields, error = pickle.load(self._child.stdout)
         if error:

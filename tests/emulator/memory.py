@@ -38,16 +38,16 @@ class Scratch:
         self._data, self._written = np.zeros(size, np.uint8), np.zeros(size, bool)
 
     def load(self, wave, addresses, size):
-        index = self._locate(wave, addresses, size, store=False)
+        index = self._locate(wave, addresses, size)
         if not self._written[index].all():
             raise Fault(f"{self.name} read before it was written")
         return self._data[index]
 
     def store(self, wave, addresses, values):
-        index = self._locate(wave, addresses, values.shape[1], store=True)
+        index = self._locate(wave, addresses, values.shape[1], values)
         self._data[index], self._written[index] = values, True
 
-    def _locate(self, _wave, addresses, size, store):
+    def _locate(self, _wave, addresses, size, stored=None):
         if addresses.min() < 0 or addresses.max() + size > self.size:
             raise Fault(f"an access outside {self.name}")
         return addresses[:, None] + np.arange(size)
@@ -68,15 +68,17 @@ class LDS(Scratch):
     def barrier(self):
         self._readers[:] = self._writers[:] = 0
 
-    def _locate(self, wave, addresses, size, store):
-        index = super()._locate(wave, addresses, size, store)
-        if (addresses % min(size, 16)).any():
+    def _locate(self, wave, addresses, size, stored=None):
+        index = super()._locate(wave, addresses, size)
+        if (addresses % (size if size <= 8 else 16)).any():
             raise Fault("an unaligned access to shared memory")
         if wave.signalled:  # It would be ordered neither before the barrier nor after it.
             raise Fault("shared memory used between a barrier's signal and its wait")
         this_wave = np.uint32(1 << wave.index)
-        rivals = self._writers[index] | self._readers[index] if store else self._writers[index]
+        rivals = self._writers[index]
+        if stored is not None:  # Waves that hold copies of a tile all store it, in any order.
+            rivals = rivals * (self._data[index] != stored) | self._readers[index]
         if (rivals & ~this_wave).any():
             raise Fault("a race between waves in shared memory")
-        (self._writers if store else self._readers)[index] |= this_wave
+        (self._readers if stored is None else self._writers)[index] |= this_wave
         return index

@@ -94,6 +94,10 @@ _TESTS = {
         for name in ("eq", "lg", "lt", "le", "gt", "ge")
         for kind in ("i32", "u32", "u64")
     },
+    **{
+        f"cmp_{name}_f32": lambda a, b, test=test: test(_as_float(a), _as_float(b))
+        for name, test in COMPARISONS.items()
+    },
     "bitcmp0_b32": lambda a, n: not a >> (n & 31) & 1,
     "bitcmp1_b32": lambda a, n: a >> (n & 31) & 1,
 }

@@ -5,7 +5,7 @@ import ast
 import pytest
 import torch
 
-from rocm_boost.ops import tiles
+from rocm_boost.ops import paged_batch, tiles
 from rocm_boost.ops.attention_checks import MAX_HEAD_DIM, MIN_HEAD_DIM
 from tests import rig
 from tests.emulator.card import Card
@@ -46,6 +46,17 @@ def test_the_settings_hold_every_shipped_tile(family):
         rows = {tiles.attention_tiles(family, dim) for dim in dims}
         assert emulated == {(row, tile) for row in rows for tile in row}
     assert {s["tile"] for s in CASES["gemm"].settings(family)} == set(tiles.gemm_tiles(family))
+
+
+@pytest.mark.parametrize("family", ["RDNA 3", "RDNA 3.5", "RDNA 4"])
+@pytest.mark.parametrize(
+    ("step", "shipped"), [("prefill", tiles.prefill_tiles), ("decode", tiles.decode_tiles)]
+)
+def test_the_settings_hold_every_paged_tile(family, step, shipped):
+    rows = {shipped(family, dim) for dim in range(MIN_HEAD_DIM, paged_batch.MAX_HEAD_DIM + 1)}
+    settings = CASES[f"paged-{step}-packed"].settings(family)
+    emulated = {(shipped(family, s["dim"]), s["tile"]) for s in settings}
+    assert emulated == {(row, tile) for row in rows for tile in row}
 
 
 def test_an_output_that_no_kernel_wrote_is_wrong():

@@ -119,6 +119,12 @@ def test_waves_race_without_a_barrier(lines):
         execute(STORE_TO_LDS, WAIT, "s_barrier", *lines, waves=2)
 
 
+def test_waves_may_store_the_same_bytes_to_one_place():
+    copies = ("v_and_b32 v2, 0x7f, v100", "ds_store_b32 v2, v2", WAIT, "s_barrier")
+    read_back = ("ds_load_b32 v1, v2", WAIT, "global_store_b32 v100, v1, s[4:5]")
+    assert execute(*copies, *read_back, waves=2)[:64] == [*range(0, 128, 4)] * 2
+
+
 def test_a_load_races_with_a_later_waves_store_though_it_ran_first():
     only_first_loads = (
         *("v_cmp_gt_u32 vcc_lo, 32, v0", "s_cbranch_vccz .Lsecond", *LOAD_OTHER_WAVES, "s_endpgm"),

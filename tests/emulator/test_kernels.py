@@ -15,7 +15,7 @@ def runs(cases, cards, tiles, triton=None):
     for arch in cards:
         for name, case in cases.items():
             for setting in case.settings(family(arch))[tiles]:
-                words = [arch, name, *map(label, setting.values())]
+                words = [arch, name, *(label(x) for key, x in setting.items() if key != "family")]
                 words += [f"triton{triton}"] if triton else []
                 yield pytest.param(arch, case, setting, triton, id="-".join(words))
 
