@@ -10,62 +10,25 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import itertools
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import triton
 
-from benchmarks.amd_compile import Figures, compile_for
+from benchmarks.amd_compile import amd_target, compile_for, compile_launch, each_matrix_loop
+from benchmarks.assembly_table import Row, print_table, problems
 from benchmarks.kernel_baseline import vllm_launch
+from benchmarks.paged_launches import LAYOUTS, paged_launches
 from rocm_boost.hardware import architectures
-from rocm_boost.ops import attention, gemm, tiles
+from rocm_boost.ops import attention, gemm, paged_steps, tiles
 
 RDNA = ("gfx1100", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 TOKENS, HEADS = 3520, 16
+DIMS, PAGED_DIMS = (64, 72, 80, 96, 128), (64, 96, 128, 256, 512)
 GEMM_N, GEMM_K = 13824, 5120
-
-_COLUMNS = "{:8} {:>4} {:18} {:>9} {:>6} {:>7} | {:>6} {:>6} {:>12} {:>8} {:>7}  {}"
-_TITLES = (
-    *("arch", "dim", "tile", "registers", "spills", "shared"),
-    *("spills", "matrix", "vector loads", "per tile", "of vLLM", ""),
-)
-
-
-@dataclass(frozen=True)
-class Row:
-    arch: str
-    dim: int
-    label: str
-    figures: Figures
-    per_tile: float
-    share: float | None = None
-    """Of the instructions that vLLM's kernel takes."""
-    problems: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        f = self.figures
-        return _COLUMNS.format(
-            *(self.arch, self.dim, self.label, f.registers, f.spills, f.shared_bytes),
-            *(f.loop_spills, f.loop_matrix, f"{f.loop_vector_loads} of {f.loop_loads}"),
-            f"{self.per_tile:.1f}",
-            "" if self.share is None else f"{self.share:.0%}",
-            ", ".join(self.problems),
-        ).rstrip()
-
-
-def problems(arch: str, figures: Figures, *, first: bool, share: float = 0) -> tuple[str, ...]:
-    """Every tile must fit the card. A first candidate must also have a clean inner loop."""
-    broken = {
-        "TOO MUCH SHARED MEMORY": figures.shared_bytes > architectures.shared_memory(arch),
-        "NO MATRIX INSTRUCTIONS": not figures.loop_matrix,
-        "NO VECTOR LOADS": first and not figures.loop_vector_loads,
-        "SPILLS IN THE LOOP": first and figures.loop_spills,
-        "NOT 20% UNDER vLLM": first and share > 0.8,
-    }
-    return tuple(problem for problem, found in broken.items() if found)
 
 
 def attention_rows(
@@ -98,7 +61,7 @@ def attention_rows(
         share = per_tile / baseline if baseline else None
         first = tile == shipped[0] and dim <= 128 and arch in architectures.RDNA3_PLUS
         label = f"{tile.block_m}x{tile.block_n} w{tile.warps} s{tile.stages}"
-        found = problems(arch, figures, first=first, share=share or 0)
+        found = problems(arch, figures, clean=first, share=share or 0)
         yield Row(arch, dim, label, figures, per_tile, share, found)
 
 
@@ -114,29 +77,47 @@ def gemm_rows(
         figures = compile_for(arch, launch.kernel, *launch.args, **launch.options)
         per_tile = figures.per_tile(tile.block_m, tile.block_n) * 16 / tile.block_k
         label = f"{tile.block_m}x{tile.block_n}x{tile.block_k} w{tile.warps} s{tile.stages}"
-        found = problems(arch, figures, first=tile == shipped[0])
+        found = problems(arch, figures, clean=tile == shipped[0])
         yield Row(arch, GEMM_K, label, figures, per_tile, problems=found)
 
 
-def _table(title: str, groups: list[Iterator[Row]]) -> bool:
-    print(f"\n{title}. Right of the bar: the inner loop.")
-    print(_COLUMNS.format(*_TITLES).rstrip())
-    clean = True
-    for group in groups:
-        for row in group:
-            print(row, flush=True)
-            clean &= not row.problems
-    return clean
+def paged_rows(
+    arch: str,
+    dim: int,
+    layout: str,
+    *,
+    decode: bool,
+    dtype: torch.dtype = torch.bfloat16,
+    candidates: slice = slice(1),
+) -> Iterator[Row]:
+    """A row for each main loop: over the cache, and for prefill also over any new tokens."""
+    shipped = tiles.decode_tiles if decode else tiles.prefill_tiles
+    sources = ("cache", "new") if layout == "packed" and not decode else ("cache",)
+    for tile in shipped(architectures.family(arch) or "", dim)[candidates]:
+        queries = 1 if decode else TOKENS
+        launch, *_ = paged_launches(arch, dim, layout, queries=queries, tile=tile, dtype=dtype)
+        compiled = compile_launch(amd_target(arch), launch.kernel, launch.args, launch.options)
+        loops = each_matrix_loop(compiled, outside=paged_steps.add_edges)
+        if len(loops) != len(sources):
+            raise RuntimeError(f"{tile} has {len(loops)} main loops on {arch}, not {len(sources)}")
+        block_m = launch.args[-1].block_m
+        for source, figures in zip(sources, loops, strict=True):
+            label = f"{block_m}x{tile.block_n} w{tile.warps} s{tile.stages} {source}"
+            found = problems(arch, figures, clean=arch in architectures.RDNA3_PLUS)
+            per_tile = figures.per_tile(block_m, tile.block_n)
+            yield Row(arch, dim, label, figures, per_tile, problems=found)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=("attention", "gemm"))
+    parser.add_argument("--only", choices=("attention", "paged", "gemm"))
     parser.add_argument("--arch", nargs="+", choices=architectures.FAMILIES, metavar="GFX")
-    parser.add_argument("--dim", nargs="+", type=int, default=(64, 72, 80, 96, 128))
+    parser.add_argument("--dim", nargs="+", type=int)
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--causal", action="store_true")
-    parser.add_argument("--all-tiles", action="store_true", help="not only the first candidates")
+    parser.add_argument(
+        "--all-tiles", action="store_true", help="not only the first candidates; paged lists all"
+    )
     args = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("unset TRITON_INTERPRET: interpreted kernels cannot be compiled")
@@ -152,16 +133,26 @@ def main() -> int:
         "candidates": slice(None if args.all_tiles else 1),
     }
     clean = True
-    if args.only != "gemm":
+    if args.only in (None, "attention"):
         groups = [
             attention_rows(arch, dim, causal=args.causal, compare=bool(vllm), **common)
             for arch in args.arch or RDNA
-            for dim in args.dim
+            for dim in args.dim or DIMS
         ]
-        clean &= _table("Attention, with instructions per 16x16 scores", groups)
-    if args.only != "attention":
+        clean &= print_table("Attention, with instructions per 16x16 scores", groups)
+    if args.only in (None, "paged"):
+        every = common | {"candidates": slice(None)}  # Each of them must have clean loops.
+        for form, layout in itertools.product(("prefill", "decode"), LAYOUTS):
+            groups = [
+                paged_rows(arch, dim, layout, decode=form == "decode", **every)
+                for arch in args.arch or RDNA
+                for dim in args.dim or PAGED_DIMS
+            ]
+            title = f"Paged {form}, {layout} cache, with instructions per 16x16 scores"
+            clean &= print_table(title, groups)
+    if args.only in (None, "gemm"):
         groups = [gemm_rows(arch, **common) for arch in args.arch or RDNA + INSTINCT]
-        clean &= _table("GEMM, with instructions per 16x16x16 product", groups)
+        clean &= print_table("GEMM, with instructions per 16x16x16 product", groups)
     return int(not clean)
 
 

@@ -45,6 +45,14 @@ def test_every_target_has_a_few_distinct_candidates(target):
     assert all(1 <= len(set(row)) == len(row) <= 4 for row in rows)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shipped", [tiles.prefill_tiles, tiles.decode_tiles])
+def test_a_server_has_few_paged_tiles_to_compile_and_amd_has_one_stage(target, shipped):
+    rows = {shipped(target, dim) for dim in range(16, 513)}
+    assert all(1 <= len(set(row)) == len(row) <= 3 for row in rows)
+    assert target == "NVIDIA" or {tile.stages for row in rows for tile in row} == {1}
+
+
 def test_float16_takes_wider_steps_first():
     bf16, fp16 = (tiles.attention_tiles("RDNA 3", 128, fp16=flag) for flag in (False, True))
     assert set(bf16) == set(fp16)
@@ -72,6 +80,26 @@ def test_first_rdna_tiles_have_clean_loops_and_fewer_instructions_than_vllm():
         print(json.dumps([[str(row), row.share, row.problems] for row in rows]))
     """)
     assert [line for line, share, problems in rows if problems or not 0.1 < share <= 0.8] == []
+
+
+@pytest.mark.slow
+def test_paged_rdna_tiles_have_clean_loops():
+    rows = compiling("""
+        import json
+        from benchmarks.kernel_assembly import paged_rows
+
+        # The packed layout takes the most registers. At head dim 256, RDNA 3 needs strips.
+        cases = [("gfx1151", 64), ("gfx1151", 128), ("gfx1151", 256), ("gfx1201", 128)]
+        rows = [
+            row
+            for arch, dim in cases
+            for decode in (False, True)
+            for row in paged_rows(arch, dim, "packed", decode=decode)
+        ]
+        print(json.dumps([[str(row), row.problems] for row in rows]))
+    """)
+    assert len(rows) == 12
+    assert [line for line, problems in rows if problems] == []
 
 
 @pytest.mark.slow
@@ -129,6 +157,58 @@ def test_the_oldest_supported_triton_compiles_every_form_of_our_kernels():
     assert version == "{}.{}.0".format(*toolchain.OLDEST)
     assert len(matrix_instructions) == 9
     assert all(matrix_instructions)
+
+
+@pytest.mark.slow
+def test_the_oldest_supported_triton_compiles_paged_attention():
+    program = """
+        import json, torch, triton
+        from benchmarks.amd_compile import compile_for
+        from benchmarks.paged_launches import paged_launches
+
+        # Between them they take each of the kernel's branches that is settled as it compiles.
+        unusual = {"dtype": torch.float16, "page": 24, "sinks": True, "softcap": 30.0}
+        steps = [
+            ("gfx1151", 64, "packed", {"queries": 300, "sequences": 2}),
+            ("gfx1201", 72, "token-major", {"queries": 300, **unusual}),
+            ("gfx1100", 320, "interleaved", {"queries": 1}),
+        ]
+        compiled = [
+            [x.kernel.__name__, compile_for(arch, x.kernel, *x.args, **x.options).loop_matrix > 0]
+            for arch, dim, layout, options in steps
+            for x in paged_launches(arch, dim, layout, **options)
+        ]
+        print(json.dumps([triton.__version__, compiled]))
+    """
+    version, compiled = compiling(program, triton=OLDEST_TRITON)
+    paged, merge = ["paged_kernel", True], ["merge_kernel", False]
+    assert version == "{}.{}.0".format(*toolchain.OLDEST)
+    assert compiled == [paged, paged, merge, paged, paged, merge]
+
+
+@pytest.mark.slow
+def test_batches_select_no_compiled_variant_of_paged_attention_on_amd():
+    counts = compiling("""
+        import collections, itertools, json
+        from benchmarks.amd_compile import variant
+        from benchmarks.paged_launches import LAYOUTS, paged_launches
+
+        sizes = {
+            "queries": (1, 2, 8, 16, 999),
+            "sequences": (1, 3, 16, 256),
+            "length": (1, 256, 1000, 131072),
+            "window": (None, 1, 128),
+            "cache_bytes": (2**31 + 2**20, 2**36),
+        }
+        found = {layout: collections.defaultdict(set) for layout in LAYOUTS}
+        for layout, *values in itertools.product(LAYOUTS, *sizes.values()):
+            for x in paged_launches("gfx1201", 64, layout, **dict(zip(sizes, values))):
+                key = variant("gfx1201", x.kernel, *x.args, **x.options)
+                found[layout][x.kernel.__name__].add(key)
+        print(json.dumps([{name: len(keys) for name, keys in x.items()} for x in found.values()]))
+    """)
+    # One for prefill and one for decode, and a merge for up to 8, 32 and 128 splits.
+    assert counts == [{"paged_kernel": 2, "merge_kernel": 3}] * 3
 
 
 @pytest.mark.slow
