@@ -72,6 +72,8 @@ class Process:
         self.stores: dict[str | None, Store] = {}
         self.tallies: dict[tuple[str, str], Tally] = {}
         self.triton_failure: str | None = None
+        self.replays_prompts = False
+        """A server's graphs will take prompts too, whatever batch they are captured with."""
         self.launch_failures: dict[tuple[Device, tuple[bool, bool]], dict[str, str]] = {}
         """Why fused backends fail, by card and by whether flash and efficient were on."""
         self.first_fits: dict[tuple[Device, int], bool] = {}
@@ -106,6 +108,7 @@ class Process:
         self.forget_outcomes()
         self.trial_seconds = 0.0
         self.warm_up_seconds.clear()
+        self.replays_prompts = False
         for found in (self.devices, self.versions, self.failed_imports, self.stores):
             found.clear()
         self.trial_waits.clear()

@@ -21,6 +21,9 @@ from rocm_boost.verdicts import Advice
 # Hundreds of modules are searched for it, and only plain text is found quickly.
 _CALLS_SDPA = r"scaled_dot_product_attention\("
 
+UNTIL_CAPTURE = "the server is measuring the memory of its warm-up"
+"""The reason for a pause in trials that ends as the server starts to capture its graphs."""
+
 
 def sdpa_site(
     name: str,
@@ -61,6 +64,7 @@ def capture_site(name: str, module: str) -> Site:
     def warming_up() -> Iterator[None]:
         for each in process.dispatchers.values():
             each.forget_plans()  # A call that is too small for a trial may not be so in a graph.
+        conditions.resume(UNTIL_CAPTURE)
         with conditions.warm_up_for_graph():
             yield
 

@@ -26,7 +26,7 @@ _DECODE_ROWS = 16
 _MERGED_SPLITS = (8, 32, 128)
 """The merge is compiled for each of these counts."""
 _MERGED_ELEMENTS = 4096
-_SPARE_SPLITS = 4
+_SPARE_SPLITS = 16
 """How many times the usual splits a long sequence may take in a batch of short ones."""
 _NEW_TOKENS = Layout(0, 0, 0, 0, 0, 0, 1)
 

@@ -94,6 +94,12 @@ def paused(reason: str) -> Iterator[None]:
     try:
         yield
     finally:
+        resume(reason)
+
+
+def resume(reason: str) -> None:
+    """End a pause, if it is still on."""
+    with contextlib.suppress(ValueError):
         process.trial_pauses.remove(reason)
 
 

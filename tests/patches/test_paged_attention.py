@@ -9,6 +9,7 @@ import torch
 
 from rocm_boost import runtime
 from rocm_boost.calls.paged.call import PagedCall
+from rocm_boost.hardware import devices
 from rocm_boost.ops import paged_attention as op
 from rocm_boost.ops.tiles import AttentionTile, DecodeTile
 from rocm_boost.state import process
@@ -145,6 +146,48 @@ def test_an_8_bit_cache_stays_stock_after_a_16_bit_one_of_its_shape(site):
     assert (boost.calls(NAME), boost.warnings) == (1, [])
 
 
+def test_a_whole_prompt_passed_as_one_page_stays_stock(site):
+    given, _ = given_for(site, [(20, 20)], page=20, spare_pages=0)
+    with boosted(**ON) as boost, launching_nothing():
+        hosts.call(site, given)
+    assert (boost.calls(NAME), boost.warnings) == (0, [])
+
+
+def test_a_misfit_after_a_good_call_costs_only_itself():
+    given, _ = given_for(TRITON)
+    longer = torch.cat([given["cu_seqlens_q"], given["cu_seqlens_q"][-1:]])
+    with boosted(**ON) as boost, launching_nothing():
+        for arguments in (given, given | {"cu_seqlens_q": longer}, given):
+            hosts.call(TRITON, arguments)
+    assert (boost.calls(NAME), boost.warnings) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("mode", "sequences", "calls"),
+    [("FULL", DECODE, 0), ("FULL", [(9, 9)], 1), ("FULL_AND_PIECEWISE", DECODE, 1)],
+)
+def test_a_graph_that_may_replay_longer_queries_stays_stock(mode, sequences, calls):
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.attention.backends import triton_attn
+
+    config = mock.MagicMock(speculative_config=None)
+    config.compilation_config.cudagraph_mode = CUDAGraphMode[mode]
+    config.compilation_config.cudagraph_capture_sizes = [1, 2]
+    config.scheduler_config.max_num_seqs = config.scheduler_config.max_num_batched_tokens = 16
+    config.model_config.rswa_window = None
+    for size in ("num_attention_heads", "num_kv_heads", "head_size"):
+        getattr(config.model_config, f"get_{size}").return_value = 16
+    cache = mock.Mock(block_size=16, num_kv_heads=16, head_size=16)
+    given, _ = given_for(TRITON, sequences)
+    with boosted(**ON), launching_nothing():
+        triton_attn.TritonAttentionMetadataBuilder(cache, [], config, torch.device("cpu"))
+        with mock.patch.object(devices, "is_capturing", return_value=False):
+            hosts.call(TRITON, given)  # Outside a graph, every call says how long it is.
+        with mock.patch.object(devices, "is_capturing", return_value=True):
+            hosts.call(TRITON, given)
+        assert process.calls(NAME) == 1 + calls
+
+
 def test_batch_invariant_mode_stays_stock(site, monkeypatch):
     given, _ = given_for(site)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
@@ -222,7 +265,9 @@ def test_a_seeded_call_has_the_programs_layout_and_none_of_its_memory(site, devi
         with launching_nothing():
             hosts.call(site, given)
     (call,) = describe.call_args.args
-    seeded = call.seeded({"longest": 12, "tokens": 20, "sequences": 3, "context": 40})
+    seeded = call.seeded(
+        {"longest": 12, "tokens": 20, "sequences": 3, "context": 40, "first_context": 70}
+    )
     spec = seeded.describe()
     assert (spec.shape, spec.unsupported) == (call.describe().shape, None)
     assert spec.sizes == {"longest": 12, "tokens": 20, "sequences": 3}
@@ -230,6 +275,8 @@ def test_a_seeded_call_has_the_programs_layout_and_none_of_its_memory(site, devi
     for name, tensor in seeded.tensors().items():
         assert tensor is None or tensor.untyped_storage().data_ptr() not in own, name
     assert all(seeded.arguments[name].stride() == given[name].stride() for name in caches)
+    for name in caches:  # Triton then compiles the code that the program's own cache will get.
+        assert seeded.arguments[name].ptr_range() == given[name].untyped_storage().nbytes()
     seeded.stock()
     ours = op.paged_attention(**seeded.on_scratch_output().tensors(), max_queries=12)
     assert_close(ours, seeded.output(None))

@@ -32,15 +32,17 @@ class Ways:
 
     def stock(self, call):
         given = call.arguments
+        if given["max_seq_len"] > 128 * 1024:  # vLLM then does without its HIP kernel.
+            self.scripted.enqueue(1.0)
         self.run("stock", *map(given.get, ("query", "output", "seq_lens", "max_query_len")))
 
     def ours(self, query, out, lengths, max_queries, **_):
         self.run("ours", query, out, lengths, max_queries)
 
-    def call(self, sequences=((1, 20),)):
+    def call(self, sequences=((1, 20),), **changes):
         """Returns the way that made it. The stock function launches no kernel meanwhile."""
         problem = PagedProblem(sequences, heads=1, kv_heads=1, dim=16, **hosts.LAYOUTS[SITE])
-        given = hosts.arguments(SITE, problem)
+        given = hosts.arguments(SITE, problem) | changes
         self.ran = []
         with mock.patch("triton.runtime.interpreter.GridExecutor.__call__"):
             return "ours" if hosts.call(SITE, given).equal(given["query"]) else "stock"
@@ -78,11 +80,13 @@ def test_a_warm_up_settles_decode_and_prefill_so_that_no_request_waits(ways):
                 assert ("ours", 2048, 20) in ways.ran  # Compiled for the program's own cache.
                 with capturing(ways):
                     assert (ways.call(), ways.ran) == ("ours", [("ours", 1, 20)])
-            for sequences in ([(9, 9)], [(1, 30), (300, 400)]):
+            for sequences in ([(1, 9)], [(5, 9)], [(9, 9)], [(1, 30), (300, 400)]):
                 assert (ways.call(sequences), len(ways.ran)) == ("ours", 1)
         assert boost.warnings == []
     assert ways.choices() == {
         ("decode of up to 1", True): NAME,
+        ("decode", False): NAME,
+        ("speculative decode", False): NAME,
         ("prefill of up to 256 tokens", False): NAME,
         ("prefill of over 256 tokens", False): NAME,
     }
@@ -123,14 +127,37 @@ def test_a_slower_kernel_leaves_the_hosts_in_place(ways):
     assert set(ways.choices().values()) == {"stock"}
 
 
-@pytest.mark.parametrize(("spender", "way"), [("vllm.w4a16", "ours"), (SITE, "stock")])
-def test_other_sites_trials_cannot_use_up_the_time_of_a_warm_up(ways, spender, way):
+@pytest.mark.parametrize("spender", ["vllm.w4a16", SITE])
+def test_other_sites_trials_cannot_use_up_the_time_of_a_warm_up(ways, spender):
     with boosted():
         conditions.spend(conditions.TOTAL_SECONDS - 1, spender)
         with conditions.warm_up_for_graph():
             conditions.spend(conditions.TOTAL_SECONDS / 2, spender)
-            assert ways.call() == way
+            ways.call()
+    assert (("decode of up to 1", True) in ways.choices()) == (spender != SITE)
     assert ("prefill of over 256 tokens", False) in ways.choices()
+
+
+def test_one_sequence_is_settled_before_the_large_batches_can_spend_the_time(ways):
+    with boosted(set="trial.total_seconds=0.001"), conditions.warm_up_for_graph():
+        ways.call([(1, 20)] * 9)
+    assert [size for size, replayed in ways.choices() if replayed] == ["decode of up to 1"]
+
+
+def test_a_seeded_batch_has_one_long_sequence_among_shorter_ones(ways):
+    with boosted():
+        ways.call([(1, 20)] * 64)
+    assert ways.ran[0] == ("stock", 1, 8193)
+
+
+@pytest.mark.parametrize("beats_hip", [True, False])
+def test_a_context_too_long_for_the_hip_kernel_meets_the_kernel_that_replaces_it(ways, beats_hip):
+    ways.seconds["ours"] = lambda keys: keys * (1e-7 if beats_hip else 2e-6)
+    with boosted():
+        ways.call(max_seq_len=2**18)
+        assert ways.call(max_seq_len=2**18) == "ours"
+        assert ways.call() == ("ours" if beats_hip else "stock")
+    assert (("decode, vast context", False) in ways.choices()) != beats_hip
 
 
 def test_no_trial_starts_inside_another(ways, monkeypatch):

@@ -24,7 +24,6 @@ class HostFunction(NamedTuple):
     names: Names
     read_options: Callable[[Arguments], Options]
     vast_keys: float
-    """Beyond so many keys, the host does without its fastest decode kernel."""
 
 
 @dataclass(slots=True)
@@ -34,16 +33,20 @@ class PagedCall(Call):
     options: Options
     obstacle: str | None
     """What the call asks for that no patch gives, if anything."""
+    is_vast: bool = False
+    """Its rival is the kernel that the host falls back on when it expects too many keys."""
     stands_for: Mapping[str, int] | None = None
     """For a template: the sizes that it is decided at, in place of its own."""
 
     def signature(self) -> Hashable:
         names, given, options = self.function.names, self.arguments, self.options
-        query, keys = given[names.query], given[names.key_cache]
+        query, keys, values = given[names.query], given[names.key_cache], given[names.value_cache]
+        new_keys = given.get(names.new_keys)
         return (
             (query.shape, query.dtype, query.get_device(), given[names.out].dtype),
-            (keys.shape, keys.stride(), keys.dtype, given[names.value_cache].shape),
-            (given[names.lengths].shape, given[names.max_queries], self._is_vast()),
+            (keys.shape, keys.stride(), keys.dtype, values.shape, values.dtype),
+            (given[names.lengths].shape, given[names.starts].shape, given[names.page_table].shape),
+            (given[names.max_queries], self.is_vast, new_keys is not None and new_keys.shape),
             (options.window, options.softcap, options.sinks is None, options.is_interleaved),
             self.obstacle or context.restriction(query, keys),
         )
@@ -88,14 +91,11 @@ class PagedCall(Call):
             window=options.window or 0,
             has_softcap=bool(options.softcap),
             has_sinks=options.sinks is not None,
-            is_vast=self._is_vast(),
+            is_vast=self.is_vast,
             unsupported=self.obstacle or context.restriction(query, keys) or self._misfit(),
         )
         changes: Mapping[str, Any] = self.stands_for or {}
         return dataclasses.replace(spec, **changes)
-
-    def _is_vast(self) -> bool:
-        return bool(self.arguments[self.function.names.max_keys] > self.function.vast_keys)
 
     def _misfit(self) -> str | None:
         from rocm_boost.ops.paged_batch import Batch
@@ -106,7 +106,9 @@ class PagedCall(Call):
         except ValueError as error:
             return str(error)
         return first_of(
-            not (given[names.max_queries] and given[names.query].numel()) and "no query"
+            not (given[names.max_queries] and given[names.query].numel()) and "no query",
+            # Such a page is as long as its prompt, and the kernels are compiled for each size.
+            given[names.key_cache].size(0) == 1 and "a cache of one page",
         )
 
     def stock(self) -> Any:
@@ -118,8 +120,8 @@ class PagedCall(Call):
     def seeded(self, sizes: Mapping[str, int]) -> PagedCall:
         names, scale = self.function.names, self.options.scale
         changes = seeded.arguments(self.arguments, names, sizes, scale)
-        if self._is_vast():
-            del changes[names.max_keys]
+        within = min(changes[names.max_keys], self.function.vast_keys)
+        changes[names.max_keys] = self.arguments[names.max_keys] if self.is_vast else within
         return self._replacing(changes)
 
     def on_scratch_output(self) -> PagedCall:

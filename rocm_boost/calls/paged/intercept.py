@@ -15,8 +15,9 @@ from torch.compiler import is_compiling
 from rocm_boost.calls.launch.specs import BATCH_INVARIANT
 from rocm_boost.calls.paged.arguments import Arguments, Names, Options
 from rocm_boost.calls.paged.call import HostFunction, PagedCall
-from rocm_boost.calls.paged.spec import USUAL_PREFILLS
+from rocm_boost.calls.paged.spec import ONE_SEQUENCE, STEPS_OUTSIDE_GRAPHS
 from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.dispatch.site import no_objection
 from rocm_boost.patching.swaps import Moved, Swaps, expect_function, find
 from rocm_boost.state import process
 from rocm_boost.tuning import conditions
@@ -34,12 +35,13 @@ def intercept(
     read_options: Callable[[Arguments], Options],
     understood: Collection[str],
     expected: Mapping[str, object],
+    objection: Callable[[Arguments], str | None] = no_objection,
     vast_keys: float = math.inf,
 ) -> None:
     """A call stays stock unless each argument outside `names` and `understood` is as `expected`.
 
     Where that lists none, it must be the default. So an argument that a later release adds keeps
-    only the calls that use it from us.
+    only the calls that use it from us. Beyond `vast_keys`, the host uses a slower decode kernel.
     """
     function = find(module, name)
     parameters = inspect.signature(function).parameters
@@ -54,9 +56,14 @@ def intercept(
     if unknown := [each for each, value in neutral.items() if value is inspect.Parameter.empty]:
         raise Moved(f"{name} now needs {', '.join(unknown)}")
 
+    def obstacle(given: Arguments) -> str | None:
+        if dispatcher.is_batch_invariant():
+            return BATCH_INVARIANT
+        return _first_unusual(given, neutral) or objection(given)
+
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         host = HostFunction(stock, names, read_options, vast_keys)
-        return _wrapper(host, parameters, neutral, dispatcher)
+        return _wrapper(host, parameters, obstacle, dispatcher)
 
     swaps.attribute(module, name, wrap, by_name=True, layer="paged")
 
@@ -64,7 +71,7 @@ def intercept(
 def _wrapper(
     host: HostFunction,
     parameters: Mapping[str, inspect.Parameter],
-    neutral: Mapping[str, object],
+    obstacle: Callable[[Arguments], str | None],
     dispatcher: Dispatcher,
 ) -> Callable[..., Any]:
     stock, plans, known = host.stock, dispatcher.plans, frozenset(parameters)
@@ -76,22 +83,22 @@ def _wrapper(
             return stock(*args, **kwargs)
         given = dict(zip(parameters, args, strict=False), **kwargs) if args else kwargs
         try:
-            is_mode_on = dispatcher.is_batch_invariant()
-            obstacle = BATCH_INVARIANT if is_mode_on else _first_unusual(given, neutral)
-            call = PagedCall(host, given, host.read_options(given), obstacle)
+            call = PagedCall(host, given, host.read_options(given), obstacle(given))
             signature = (call.signature(), conditions.is_replayed())
-            is_new = signature not in plans
+            is_new, is_vast = signature not in plans, given[host.names.max_keys] > host.vast_keys
             has_repeats = len(given) != len(args) + len(kwargs)
             is_well_formed = required <= given.keys() <= known and not has_repeats
         except (AttributeError, LookupError, TypeError):
             is_well_formed = False
         if not is_well_formed:  # The host copes, or says what is wrong.
             return stock(*args, **kwargs)
-        plan = dispatcher.plan_for(call, signature)
-        result = plan(call) if plan else stock(*args, **kwargs)
         if is_new and process.thread.is_warming_up and not conditions.bad_moment():
-            _prepare_prefill(call, dispatcher)
-        return result
+            _settle_ahead(call, dispatcher)
+        plan = dispatcher.plan_for(call, signature)
+        if is_vast and not plan:  # What beats the host's faster kernel needs no second trial.
+            call.is_vast = True
+            plan = dispatcher.plan_for(call, (call.signature(), signature[1]))
+        return plan(call) if plan else stock(*args, **kwargs)
 
     return attend
 
@@ -104,8 +111,10 @@ def _first_unusual(given: Arguments, neutral: Mapping[str, object]) -> str | Non
     return None
 
 
-def _prepare_prefill(call: PagedCall, dispatcher: Dispatcher) -> None:
-    """Prefill runs outside the graphs, so without this the first prompt would wait for a trial."""
+def _settle_ahead(call: PagedCall, dispatcher: Dispatcher) -> None:
+    # One sequence gains the most, and a server captures it last, when time may have run out.
+    dispatcher.settle(dataclasses.replace(call, stands_for=ONE_SEQUENCE))
+    # A warm-up makes no such calls, so the first requests would wait for their trials.
     with conditions.warm_up_for_graph(is_on=False):
-        for sizes in USUAL_PREFILLS:
+        for sizes in STEPS_OUTSIDE_GRAPHS:
             dispatcher.rehearse(dataclasses.replace(call, stands_for=sizes))

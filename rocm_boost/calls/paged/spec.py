@@ -17,16 +17,15 @@ from rocm_boost.tuning import sizes
 SEEDED_CACHE_BYTES = 64 * 2**20
 """Seeded sequences share their pages beyond this, since a server leaves little memory free."""
 _SHORT_PREFILL = 256
-USUAL_PREFILLS = (
-    {"longest": 2048, "tokens": 2051, "sequences": 4},
-    {"longest": 128, "tokens": 131, "sequences": 4},
+ONE_SEQUENCE = {"longest": 1, "tokens": 1, "sequences": 1}
+STEPS_OUTSIDE_GRAPHS = tuple(
+    {"longest": longest, "tokens": longest + 3, "sequences": 4} for longest in (2048, 128, 4, 1)
 )
-"""One step of each class of prefill: a prompt, beside three sequences that decode."""
+"""One of each class: a prompt or the end of one, beside three sequences that decode."""
 
 # Cached tokens in a trial.
 _BATCH_CONTEXT = 32768
-_LEAST_CONTEXT, _MOST_PREFILL_CONTEXT = 1024, 8192
-_SHORT_DECODE_CONTEXT = 512
+_LEAST_CONTEXT, _LONG_CONTEXT, _SHORT_DECODE_CONTEXT = 1024, 8192, 512
 
 
 @dataclass(frozen=True)
@@ -68,15 +67,20 @@ class PagedAttentionSpec(PrefillSpec):
 
     @property
     def context(self) -> int:
-        """The most cached tokens that a seeded sequence has."""
+        """The most cached tokens of any seeded sequence but the first."""
         if self.is_short:
             return _SHORT_DECODE_CONTEXT if self.is_decode else 0
         share = max(_BATCH_CONTEXT // self.sequences, _LEAST_CONTEXT)
-        return share if self.is_decode else min(share, _MOST_PREFILL_CONTEXT)
+        return share if self.is_decode else min(share, _LONG_CONTEXT)
+
+    @property
+    def first_context(self) -> int:
+        """Real batches are uneven, and one long sequence can keep a whole GPU waiting."""
+        return self.context if self.is_short else max(self.context, _LONG_CONTEXT)
 
     @property
     def seeded_sizes(self) -> dict[str, int]:
-        return {**self.sizes, "context": self.context}
+        return {**self.sizes, "context": self.context, "first_context": self.first_context}
 
     def lookalikes(self) -> list[PagedAttentionSpec]:
         return [dataclasses.replace(self, is_short=True)]
@@ -88,9 +92,9 @@ class PagedAttentionSpec(PrefillSpec):
 
     @property
     def nbytes(self) -> int:
-        keys = self.tokens + self.sequences * self.context
-        return super().nbytes + min(4 * keys * self.kv_heads * self.head_dim, SEEDED_CACHE_BYTES)
+        keys = self.tokens + self.first_context + (self.sequences - 1) * self.context
+        return super().nbytes + min(8 * keys * self.kv_heads * self.head_dim, SEEDED_CACHE_BYTES)
 
     @property
     def example(self) -> str:
-        return f"{super().example}, after {self.context} cached"
+        return f"{super().example}, after {self.first_context} cached"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -19,7 +20,9 @@ from rocm_boost.ops.tiles import MAX_SCRATCH_BYTES
 from rocm_boost.patches import memory_reserve, paged_attention, prefill_tile, unified_tile
 from rocm_boost.patching.swaps import Swaps
 from rocm_boost.state import process
+from rocm_boost.tuning.conditions import is_replayed
 
+_TRITON_BACKEND = "vllm.v1.attention.backends.triton_attn"
 _HIP_KERNEL_KEYS = 128 * 1024
 _SCRATCH_COPIES = 2
 """One for the graphs, which share their memory, and one for the calls outside them."""
@@ -73,9 +76,30 @@ def _triton_options(given: Arguments) -> Options:
     )
 
 
+def _noting_graph_mode(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def init(builder: Any, *args: Any, **kwargs: Any) -> None:
+        stock(builder, *args, **kwargs)
+        compilation = getattr(getattr(builder, "vllm_config", None), "compilation_config", None)
+        mode = getattr(compilation, "cudagraph_mode", None)
+        process.replays_prompts |= getattr(mode, "name", None) == "FULL"
+
+    return init
+
+
+def _understated_queries(given: Arguments) -> str | None:
+    """vLLM's kernel takes that argument as a hint, and some releases capture with a wrong one."""
+    if process.replays_prompts and is_replayed() and given["max_seqlen_q"] < given["q"].size(0):
+        return "a graph that may replay longer queries than it was captured with"
+    return None
+
+
 def _intercept_triton(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     from rocm_boost.calls.paged.intercept import intercept
 
+    if module.__name__ == _TRITON_BACKEND:
+        swaps.attribute(module, "TritonAttentionMetadataBuilder.__init__", _noting_graph_mode)
+        return
     intercept(
         *(module, "unified_attention", swaps, dispatcher),
         names=Names(
@@ -100,6 +124,7 @@ def _intercept_triton(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) 
             *("softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"),
         ),
         expected={"causal": True, "q_descale": None},
+        objection=_understated_queries,
     )
 
 
@@ -153,8 +178,9 @@ TRITON_ATTN = Site(
     "vllm.triton-attn",
     PagedAttentionSpec,
     ("vllm.v1.attention.ops.triton_unified_attention",),
-    r"def unified_attention\(",
+    r"\bunified_attention\(",
     _intercept_triton,
+    further_modules=re.escape(_TRITON_BACKEND),
     bypassed=defaults.unified,
     users_choice=_if_enabled(unified_tile.PATCH.name),
 )

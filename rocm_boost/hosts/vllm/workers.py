@@ -12,7 +12,7 @@ from typing import Any
 from rocm_boost import import_hook, settings
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
-from rocm_boost.hosts._common import also_inside, capture_site, while_active
+from rocm_boost.hosts._common import UNTIL_CAPTURE, also_inside, capture_site, while_active
 from rocm_boost.patches import trial_pause, worker_settings
 from rocm_boost.patching.swaps import Factory, Swaps
 from rocm_boost.tuning import conditions
@@ -95,6 +95,22 @@ def _pause_while_sizing_the_cache(module: ModuleType, swaps: Swaps, dispatcher: 
     swaps.attribute(module, "Worker.determine_available_memory", wrap)
 
 
+def _pause_while_warming_up(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
+    """An extensible cache is sized by the peak memory of the warm-up's steps before the capture."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def compile_or_warm_up_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            if not getattr(worker.cache_config, "enable_extensible_kv_cache", False):
+                return stock(worker, *args, **kwargs)
+            with while_active(functools.partial(conditions.paused, UNTIL_CAPTURE), dispatcher):
+                return stock(worker, *args, **kwargs)
+
+        return compile_or_warm_up_model
+
+    swaps.attribute(module, "Worker.compile_or_warm_up_model", wrap)
+
+
 SITES = (
     Site(
         "vllm.ray-variables",
@@ -130,6 +146,13 @@ SITES = (
         ("vllm.v1.worker.gpu_worker",),
         r"def determine_available_memory\(",
         _pause_while_sizing_the_cache,
+    ),
+    Site(
+        "vllm.warm-up-sizing",
+        trial_pause.PATCH,
+        ("vllm.v1.worker.gpu_worker",),
+        r"def compile_or_warm_up_model\(",
+        _pause_while_warming_up,
     ),
     capture_site("vllm.graph-capture", "vllm.distributed.parallel_state"),
 )

@@ -113,6 +113,30 @@ def test_no_trial_while_vllm_profiles_memory(monkeypatch):
         assert patch(rocm_boost.status(), "trial-pause")["state"] == "disabled"
 
 
+@pytest.mark.parametrize("is_extensible", [True, False])
+def test_no_trial_in_the_steps_that_size_an_extensible_cache_but_in_the_capture(is_extensible):
+    import torch
+    from vllm.distributed import parallel_state
+    from vllm.v1.worker import gpu_worker
+
+    from rocm_boost.tuning import conditions
+
+    worker, paused = mock.MagicMock(), []
+    worker.cache_config.enable_extensible_kv_cache = is_extensible
+    group, context = mock.MagicMock(device_communicator=None), mock.MagicMock()
+
+    def warm_up():
+        paused.append(conditions.is_paused())
+        with parallel_state.GroupCoordinator.graph_capture(group, context):
+            paused.append(conditions.is_paused())
+
+    worker._compile_or_warm_up_model = warm_up
+    streams = {"current_stream": lambda: context.stream, "stream": mock.MagicMock()}
+    with boosted(arch="gfx1151"), mock.patch.multiple(torch.cuda, **streams):
+        gpu_worker.Worker.compile_or_warm_up_model(worker)
+    assert paused == [is_extensible, False]
+
+
 @pytest.mark.parametrize(("disable", "is_paused"), [("", True), ("vllm.cache-sizing", False)])
 def test_no_trial_while_vllm_sizes_its_cache(disable, is_paused):
     from vllm.v1.worker import gpu_worker
