@@ -25,23 +25,23 @@ def repays_a_trial(*, flops: int = 0, decode_bytes: int = 0, replayed: bool) -> 
     return flops * weight >= MIN_FLOPS or decode_bytes * weight >= MIN_BYTES
 
 
-def _bucket(value: int, edges: tuple[int, ...]) -> str:
+def bucket(value: int, edges: tuple[int, ...]) -> str:
     return next((f"up to {edge}" for edge in edges if value <= edge), f"over {edges[-1]}")
 
 
 def of_sequences(count: int, longest: int) -> str:
     if count == 1:
-        return f"{_bucket(longest, _ONE_SEQUENCE)} tokens"
-    return f"batch of {_bucket(longest, _SEVERAL_SEQUENCES)} tokens"
+        return f"{bucket(longest, _ONE_SEQUENCE)} tokens"
+    return f"batch of {bucket(longest, _SEVERAL_SEQUENCES)} tokens"
 
 
 def of_decode(sequences: int | None, queries: int, keys: int | None = None) -> str:
     """A size that is None stays out of the class."""
     step = "decode" if queries == 1 else "speculative decode"
-    context = "" if keys is None else f", {_bucket(keys, _DECODE_KEYS)} keys"
-    batch = "" if sequences is None else f" of {_bucket(sequences, _DECODE_SEQUENCES)}"
+    context = "" if keys is None else f", {bucket(keys, _DECODE_KEYS)} keys"
+    batch = "" if sequences is None else f" of {bucket(sequences, _DECODE_SEQUENCES)}"
     return f"{step}{batch}{context}"
 
 
 def of_rows(rows: int) -> str:
-    return f"M {_bucket(rows, _MATRIX_ROWS)}"
+    return f"M {bucket(rows, _MATRIX_ROWS)}"

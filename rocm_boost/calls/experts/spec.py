@@ -52,7 +52,7 @@ class ExpertsSpec(Spec):
             decode_bytes=min(self.rows, self.experts) * expert_bytes,
             replayed=self.replayed,
         )
-        return f"{sizes._bucket(self.tokens, _TOKENS)} tokens" if repays else None
+        return f"{sizes.bucket(self.tokens, _TOKENS)} tokens" if repays else None
 
     @property
     def is_short(self) -> bool:

@@ -38,7 +38,7 @@ class BlockFp8Spec(MatmulSpec):
 
     @property
     def size(self) -> str | None:
-        return super().size and f"M {sizes._bucket(self.m, _ROWS)}"
+        return super().size and f"M {sizes.bucket(self.m, _ROWS)}"
 
     @property
     def weight_bytes(self) -> int:
