@@ -22,10 +22,11 @@ _LONGEST_SPLIT = tl.constexpr(2048)
 
 
 @triton.jit
-def _span(starts, lengths, sequence, tokens, capacity):
+def _span(starts, lengths, sequence, tokens, capacity, has_new_keys):
     """A sequence's first query, and its counts of queries and keys, cut to the tensors."""
     start = tl.load(starts + sequence)
     count = tl.minimum(tl.load(starts + sequence + 1), tokens) - start
+    capacity += tl.where(count > 1, count, 0) * has_new_keys  # Those need no pages.
     length = tl.maximum(tl.minimum(tl.load(lengths + sequence), capacity), 0)
     return start.to(tl.int64), tl.where(start < 0, 0, count).to(tl.int32), length.to(tl.int32)
 
@@ -160,7 +161,7 @@ def paged_kernel(  # noqa: C901 - most branches are settled as it is compiled.
         block, kv_head = program % blocks, program // blocks % kv_heads
         sequence = program // blocks // kv_heads % sequences
         split = program // blocks // kv_heads // sequences
-    start, count, length = _span(starts, lengths, sequence, tokens, capacity)
+    start, count, length = _span(starts, lengths, sequence, tokens, capacity, new_keys is not None)
     first_row, last_row = block * S.block_m, count * S.group - 1
     is_ours = count > longest_decode if partials is None else count <= longest_decode
     if (not is_ours) | (first_row < 0) | (first_row > last_row):
@@ -248,7 +249,7 @@ def paged_kernel(  # noqa: C901 - most branches are settled as it is compiled.
 @triton.jit(
     do_not_specialize=[
         *("starts", "lengths", "o_row", "o_head", "tokens", "capacity", "heads", "window"),
-        *("longest_decode", "usual_splits", "most_splits", "block_n"),
+        *("has_new_keys", "longest_decode", "usual_splits", "most_splits", "block_n"),
     ]
 )
 def merge_kernel(
@@ -262,6 +263,7 @@ def merge_kernel(
     capacity,
     heads,
     window,
+    has_new_keys,
     longest_decode,
     usual_splits,
     most_splits,
@@ -274,7 +276,7 @@ def merge_kernel(
     STRIPS: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     row = tl.program_id(0) // STRIPS
     sequence, token = row // heads // longest_decode, row // heads % longest_decode
-    start, count, length = _span(starts, lengths, sequence, tokens, capacity)
+    start, count, length = _span(starts, lengths, sequence, tokens, capacity, has_new_keys)
     _, _, splits = _splits(count, length, window, usual_splits, most_splits, block_n)
     if (token >= count) | (count > longest_decode) | (splits == 1):
         return

@@ -92,7 +92,8 @@ class Plan:
         width = min(_MERGED_ELEMENTS // splits, 1 << (self._dim - 1).bit_length())
         args = (
             *(out, starts, lengths, self.scratch, *out.stride()[:2]),
-            *(self._tokens, self._capacity, self._heads, self._window, self._longest_decode),
+            *(self._tokens, self._capacity, self._heads, self._window),
+            *(int(self._batch.new_keys is not None), self._longest_decode),
             *(usual, most, self._settings.decode_tile.block_n, self._scale),
             *(self._dim, splits, width),
         )

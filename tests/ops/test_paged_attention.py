@@ -118,6 +118,13 @@ def test_pages_outside_the_window_are_never_looked_up(device, sequences):
     assert_right(problem, paged_attention(**arguments))
 
 
+@pytest.mark.parametrize("count", [5, 21])
+def test_new_tokens_need_no_pages(device, count):
+    problem = PagedProblem([(count, 128 + count), (1, 128)], device=device, new_tokens=True)
+    arguments = problem.arguments() | {"page_table": problem.table[:, :8]}
+    assert_right(problem, paged_attention(**arguments))
+
+
 @decode_and_prefill
 def test_strided_tensors_and_wide_integers(device, sequences):
     problem = PagedProblem(sequences, device=device, new_tokens=True)
