@@ -34,7 +34,7 @@ class Heat:
         self._contest, self._checker, self._call = contest, checker, call
         self._spec, self._before = contest.spec, checker.record
         self._stock_seconds = 0.0
-        self._was_quiet = True
+        self._is_conclusive = True
 
     def run(self, *, is_live: bool) -> Result:
         deadline = timer.clock() + conditions.seconds_per_trial()
@@ -62,7 +62,9 @@ class Heat:
         seconds = {c: race.seconds(Lane(c, 0)) for c in (STOCK, *entrants) if c not in dropped}
         choice = best.candidate if best else incumbent
         record = dataclasses.replace(self._checker.record, example=self._spec.example)
-        return verdict.after_race(record, choice, incumbent, seconds, was_quiet=self._was_quiet)
+        return verdict.after_race(
+            record, choice, incumbent, seconds, is_conclusive=self._is_conclusive
+        )
 
     def _cases(self, *, is_live: bool) -> list[Case]:
         """The first is timed. Real data goes first, since a kernel's pace can depend on it."""
@@ -128,7 +130,7 @@ class Heat:
             checker.blame(checker.witness.running, error)
             raise Postponed("a candidate failed in the race") from None
         checker.witness.note(STOCK)
-        self._was_quiet &= race.was_quiet
+        self._is_conclusive &= race.is_conclusive
         return race
 
     def _bound(self, winner: Candidate, incumbent: Candidate) -> bool:

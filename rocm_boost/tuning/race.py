@@ -28,6 +28,8 @@ _CALM = 1.2
 _MIN_CALM_SHARE = 0.9
 _CALM_ROUNDS, _NOISY_ROUNDS = 6, 12
 _STEADY = 1.04
+_QUIET_LANDSLIDE, _NOISY_LANDSLIDE = 1.5, 3.0
+"""Leads that other work on the GPU can hide, but hardly make."""
 _LONG_SECONDS = 2.0
 """A call this long averages over the bursts by itself."""
 
@@ -91,18 +93,31 @@ class Race(Generic[Lane]):
         )
         return (ours - theirs) / self.seconds(rival)
 
-    @property
-    def was_quiet(self) -> bool:
+    def _was_quiet(self) -> bool:
         """Whether nothing else seems to have used the GPU meanwhile."""
         rounds = min(map(len, self._samples.values()))
         return self._is_steady() or self._calm_rounds() >= max(
             _CALM_ROUNDS, rounds * _MIN_CALM_SHARE
         )
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether a second race could hardly disagree."""
+        return self._was_quiet() or self._is_landslide()
+
+    def _is_landslide(self) -> bool:
+        rounds = min(map(len, self._samples.values()))
+        if rounds < _NOISY_ROUNDS or self._calm_rounds() < _CALM_ROUNDS:
+            return False
+        lead = _QUIET_LANDSLIDE if self._was_quiet() else _NOISY_LANDSLIDE
+        return all(self.speed(each) >= lead for each in self._rivals)
+
     def _is_enough(self, rounds: int, seconds: float, limit: float, call_seconds: float) -> bool:
+        if self._is_landslide():
+            return True
         if seconds < MIN_SECONDS or rounds < fewest_rounds(call_seconds):
             return False
-        if self.was_quiet or seconds >= limit:
+        if self._was_quiet() or seconds >= limit:
             return True
         if call_seconds >= _LONG_SECONDS:
             return rounds >= _CALM_ROUNDS // 2

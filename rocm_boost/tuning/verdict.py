@@ -49,15 +49,15 @@ def after_race(
     incumbent: Candidate,
     seconds: dict[Candidate, float],
     *,
-    was_quiet: bool,
+    is_conclusive: bool,
 ) -> Result:
-    """A quiet race confirms itself. A noisy one confirms the one before it, if they agree."""
+    """A conclusive race confirms itself. A noisy one confirms the one before it, if they agree."""
     timed_before = {t.candidate for t in before.timings if t.outcome == results.TIMED}
     agrees, is_last = choice == before.choice, before.noisy_races + 1 >= MAX_NOISY_RACES
     confirmed = timed_before if agrees else set()
-    if was_quiet or is_last:
+    if is_conclusive or is_last:
         confirmed = set(seconds)
-    if is_last and not (was_quiet or agrees):
+    if is_last and not (is_conclusive or agrees):
         choice = incumbent  # The GPU is never quiet, and no gain stands out from the noise.
     timings = (
         Timing(each, results.TIMED, round(time * 1e3, 4), each in confirmed)

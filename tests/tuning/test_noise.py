@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rocm_boost.tuning import conditions, pending, timer, verdict
-from rocm_boost.tuning.race import Race
+from rocm_boost.tuning.race import MIN_SECONDS, Race
 from rocm_boost.tuning.results import STOCK, Candidate, Result
 from tests.rig.busy_gpu import BusyGpu
 
@@ -25,7 +25,7 @@ def settle(gpu, seconds, speed, monkeypatch):
         race.run(samplers, lambda _: None, conditions.SECONDS)
         choice = verdict.winner(race, [OURS], result.choice) or STOCK
         times = {each: race.seconds(each) for each in samplers}
-        result = verdict.after_race(result, choice, STOCK, times, was_quiet=race.was_quiet)
+        result = verdict.after_race(result, choice, STOCK, times, is_conclusive=race.is_conclusive)
         gpu.now, races = gpu.now + pending.REST_SECONDS, races + 1
     return result.choice == OURS, races
 
@@ -53,6 +53,22 @@ def test_a_slower_candidate_hardly_ever_wins_and_a_win_is_seldom_lost(
 @pytest.mark.parametrize("speed", [1 / 1.2, 1.0, 1.1, 1.5])
 def test_on_a_quiet_gpu_one_race_is_enough(monkeypatch, seconds, speed):
     assert settle(BusyGpu(0, 0, None, None), seconds, speed, monkeypatch) == (speed > 1, 1)
+
+
+@pytest.mark.parametrize(("speed", "is_landslide"), [(2, False), (4, True)])
+def test_a_landslide_is_final_at_once_despite_noise(monkeypatch, speed, is_landslide):
+    gpu = BusyGpu(0, 0.3, 0.01, 2)
+    is_chosen, races = settle(gpu, 0.001, speed, monkeypatch)
+    assert is_chosen
+    assert (races == 1) == is_landslide
+    assert (gpu.now - pending.REST_SECONDS < MIN_SECONDS / 2) == is_landslide
+
+
+@pytest.mark.parametrize(("speed", "is_landslide"), [(1.3, False), (2, True)])
+def test_on_a_quiet_gpu_a_smaller_lead_ends_the_race(monkeypatch, speed, is_landslide):
+    gpu = BusyGpu(0, 0, None, None)
+    assert settle(gpu, 0.001, speed, monkeypatch) == (True, 1)
+    assert (gpu.now - pending.REST_SECONDS < MIN_SECONDS / 2) == is_landslide
 
 
 def test_a_race_outlasts_a_burst_that_would_hide_a_win(monkeypatch):

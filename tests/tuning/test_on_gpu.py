@@ -81,7 +81,9 @@ def test_a_warm_up_is_timed_by_replay_and_leaves_the_capture_sound(workload, sha
     job, graph = workloads.build(workload, "cuda", "bfloat16", **shape), torch.cuda.CUDAGraph()
     random_state, stream = torch.cuda.get_rng_state(), torch.cuda.Stream()
     torch.cuda.synchronize()
-    with boosted(arch="gfx1101", set="trial.seconds=1") as boost, conditions.warm_up_for_graph():
+    # Paged attention would take the unified call first, and settle other classes too.
+    variables = {"set": "trial.seconds=1", "disable": "paged-attention"}
+    with boosted(arch="gfx1101", **variables) as boost, conditions.warm_up_for_graph():
         with torch.cuda.stream(stream):
             job.run()
         assert torch.equal(torch.cuda.get_rng_state(), random_state)
