@@ -37,6 +37,7 @@ ROTATED_MIB = 1024
 """A graph goes through so much in separate caches, like a model's layers, to defeat the L2."""
 
 Arguments = dict[str, Any]
+Jobs = Mapping[str, Callable[[], object]]
 
 
 def normal(*shape: int) -> Tensor:
@@ -81,7 +82,7 @@ def run_checked(steps: list[tuple[Arguments, Tensor]], **tile: Any) -> Callable[
     return run
 
 
-def replay_times(jobs: Mapping[str, Callable[[], object]]) -> dict[str, stopwatch.Time]:
+def replay_times(jobs: Jobs) -> dict[str, stopwatch.Time]:
     graphs = {name: torch.cuda.CUDAGraph() for name in jobs}
     for name, job in jobs.items():
         with torch.cuda.graph(graphs[name]):
@@ -100,15 +101,15 @@ def replay_times(jobs: Mapping[str, Callable[[], object]]) -> dict[str, stopwatc
     return stopwatch.interleave(replay, ways, devices.get(0))
 
 
-def row(backend: str, dim: int, sequences: int, mib: int, copy: Callable[[], object]) -> str:
+def row(backend: str, dim: int, sequences: int, mib: int, copies: Jobs) -> str:
     length = mib * MIB // (sequences * KV_HEADS * dim * 4)
     steps = [decode_step(backend, dim, sequences, length) for _ in range(-(-ROTATED_MIB // mib))]
     tiles = decode_tiles(devices.kernel_target(0), dim)
     jobs = {str(tuple(tile)): run_checked(steps, decode_tile=tile) for tile in tiles}
-    times = replay_times({"copy": copy, **jobs})
+    times = replay_times({**copies, **jobs})
     best = min(jobs, key=lambda name: times[name].ms)
-    ms = times[best].ms / len(steps)
-    ours, theirs = mib * MIB / ms / 1e6, 2 * COPIED_MIB * MIB / times["copy"].ms / 1e6
+    ms, copy_ms = times[best].ms / len(steps), min(times[name].ms for name in copies)
+    ours, theirs = mib * MIB / ms / 1e6, 2 * COPIED_MIB * MIB / copy_ms / 1e6
     return (
         f"{backend:<12}{dim:>4}{f'{sequences} x {length:,}':>13}{mib:>6}{ms * 1e3:>7.1f}"
         f"{times[best].spread:>8.0%}{ours:>7.0f}{theirs:>7.0f}{ours / theirs:>7.0%}"
@@ -120,14 +121,18 @@ def main() -> None:
     if interleaved.DEVICE == "cpu":
         sys.exit("This benchmark needs a GPU.")
     source = normal(COPIED_MIB * MIB // 2)
-    copy = functools.partial(torch.empty_like(source).copy_, source)
+    target = torch.empty_like(source)
+    copies = {  # The driver's copy can be slower than a kernel's, which would flatter us.
+        "driver": functools.partial(target.copy_, source),
+        "kernel": functools.partial(torch.neg, source, out=target),
+    }
     print(f"{interleaved.hardware()}. The target is {TARGET:.0%} of a copy's rate.")
     print(
         f"{'Layout':<12}{'Dim':>4}{'Tokens':>13}{'MiB':>6}{'us':>7}{'Spread':>8}"
         f"{'GB/s':>7}{'Copy':>7}{'Share':>7}{'':<10}Tile"
     )
     for backend, dim, batch in itertools.product(BACKENDS, HEAD_DIMS, BATCHES):
-        print(row(backend, dim, *batch, copy), flush=True)
+        print(row(backend, dim, *batch, copies), flush=True)
 
 
 if __name__ == "__main__":

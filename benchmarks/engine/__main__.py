@@ -8,9 +8,8 @@ store and only the hook. On a Radeon, the engines run as they are. On an NVIDIA 
 code for gfx1151, gfx1100 and gfx1201 through `stand_ins`. Each needs about 6 GiB.
 
 A graph keeps its choices, so every engine has a process of its own. They compile side by side, and
-take turns at trials and measurements. Waiting for a turn does not count as start-up. The stock
-engines' first warm-up is the exception: they do it together. Results are saved after each step,
-beside each engine's log and rocm-boost's status in it.
+take turns at trials and measurements. Waiting for a turn does not count as start-up. Results are
+saved after each step, beside each engine's log and rocm-boost's status in it.
 """
 
 import argparse
@@ -53,15 +52,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("build", "engine"), metavar="FOLDER")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--profile",
-        action="store_true",
-        help="list the costliest kernels of the first boosted engine",
-    )
-    parser.add_argument(
         "--sequences",
         type=int,
-        default=FEW_SEQUENCES,
-        help="max_num_seqs; vLLM's own 256 captures more graphs, and so brings more trials",
+        default=256,
+        help=f"max_num_seqs; {FEW_SEQUENCES} captures fewer graphs, and so brings fewer trials",
     )
     return parser.parse_args()
 
@@ -102,7 +96,7 @@ def main() -> None:
                 model = Path(variables["TMPDIR"], "model")
                 log = options.output / f"{engine.name}.log"
                 engine.launch(variables, log, model=model, sequences=options.sequences)
-            schedule.run(engines, cards[0], options.rounds, save, profile=options.profile)
+            schedule.run(engines, cards[0], options.rounds, save)
         finally:
             for engine in engines:
                 if engine.process:

@@ -25,6 +25,7 @@ TUNED_CARD_TARGETS = {
 OVER_OTHER_BACKENDS = 1.5
 ADDED_START_UP_SECONDS = {"": ("an empty", 30.0), "-again": ("a filled", 2.0)}
 PHASES = ("import", "compile", "warm_up")
+_LISTED_KERNELS = 8
 
 
 class Row(NamedTuple):
@@ -109,13 +110,15 @@ def engine_lines(record: dict[str, Any]) -> Iterator[str]:
         found = {context: samples(record, measure, context) for context in (SHORT, MEDIUM, LONG)}
         if medians := [f"{median(s):.1f} at {context:,}" for context, s in found.items() if s]:
             yield f"{work}, {unit}: {'; '.join(medians)}"
+    if busy := [f"{ms:.2f} at {context:,}" for context, ms in record.get("gpu_ms", {}).items()]:
+        yield f"a token's kernels, ms: {'; '.join(busy)}"
     if "calls" in record:
         yield "calls: " + (", ".join(f"{k} {n}" for k, n in record["calls"].items()) or "none")
     for name, reason in record.get("failed", {}).items():
         yield f"FAILED {name}: {reason}"
     for name, reason in record.get("declined", {}).items():
         yield f"declined by {name}: {reason}"
-    for name, launches, ms in record.get("kernels", ()):
+    for name, launches, ms in record.get("kernels", ())[:_LISTED_KERNELS]:
         yield f"{ms:6.1f} ms in {launches} launches: {name[:60]}"
 
 

@@ -4,13 +4,14 @@ import json
 import time
 from collections.abc import Callable
 
-from benchmarks.engine.engines import LONG, MEDIUM, SHORT, Engine
+from benchmarks.engine.engines import LONG, MEDIUM, OTHER_BACKENDS, SHORT, Engine
 from rocm_boost.tuning.pending import REST_SECONDS
 
 NEW_TOKENS = {SHORT: 256, MEDIUM: 64, LONG: 64}
 SHORT_PROMPTS_A_ROUND = 5
 """Their first token takes milliseconds, so one sample says little."""
 SETTLING_PASSES = 3
+PROFILED_TOKENS = 17
 
 Progress = Callable[[str], None]
 
@@ -34,6 +35,15 @@ def note_status(engine: Engine) -> None:
         engine.record.update(status)
     if engine.is_boosted and (verdicts := engine.ask("verdicts")) is not None:
         engine.record["verdicts"] = verdicts
+
+
+def note_kernels(engine: Engine) -> None:
+    times = {
+        each: engine.ask("gpu_ms_per_token", each, PROFILED_TOKENS) for each in engine.contexts
+    }
+    engine.record["gpu_ms"] = {context: ms for context, ms in times.items() if ms}
+    if engine.is_boosted:
+        engine.record["kernels"] = engine.ask("kernels", LONG, PROFILED_TOKENS) or []
 
 
 def first_requests(engines: list[Engine]) -> None:
@@ -83,7 +93,7 @@ def measure(engines: list[Engine], rounds: int, progress: Progress) -> None:
         progress(f"round {number + 1} of {rounds}")
 
 
-def compare(engines: list[Engine], rounds: int, progress: Progress, *, profile: bool) -> None:
+def compare(engines: list[Engine], rounds: int, progress: Progress) -> None:
     boosted = [engine for engine in engines if engine.is_boosted]
     for engine in boosted:
         run_phase([engine])
@@ -96,8 +106,8 @@ def compare(engines: list[Engine], rounds: int, progress: Progress, *, profile: 
     measure(engines, rounds, progress)
     for engine in engines:
         note_status(engine)
-        if profile and engine.is_boosted:  # Last, since a profiler leaves launches slower.
-            engine.record["kernels"] = engine.ask("kernels", LONG, NEW_TOKENS[LONG]) or []
+        if engine.role not in OTHER_BACKENDS:
+            note_kernels(engine)  # Last, since a profiler leaves launches slower.
         engine.stop()
 
 
@@ -110,24 +120,21 @@ def start_again(engines: list[Engine], progress: Progress) -> None:
         progress(f"{engine.name} has started")
 
 
-def run(
-    engines: list[Engine], main_card: str, rounds: int, progress: Progress, *, profile: bool
-) -> None:
+def run(engines: list[Engine], main_card: str, rounds: int, progress: Progress) -> None:
     """The main card's figures come first, in case time runs out."""
     first = [engine for engine in engines if not engine.first_start]
-    stock = [engine for engine in first if not engine.is_boosted]
-    baseline = [engine for engine in stock if engine.name == f"{main_card}-stock"]
+    baseline = [engine for engine in first if engine.name == f"{main_card}-stock"]
+    other_stock = [engine for engine in first if not engine.is_boosted and engine not in baseline]
     end_phase(engines)
     progress("imported")
     run_phase(first)
     progress("compiled")
-    run_phase(stock)  # They time nothing, and mostly compile kernels.
-    progress("the stock engines have warmed up")
-    first_requests(baseline)
-    first_requests([engine for engine in stock if engine not in baseline])
+    for group in (baseline, other_stock):  # Only the baseline's start is compared.
+        run_phase(group)
+        first_requests(group)
     progress("the stock engines have made their first requests")
     if group := [engine for engine in first if engine.card == main_card]:
-        compare(group, rounds, progress, profile=profile)
+        compare(group, rounds, progress)
     start_again([engine for engine in engines if engine.first_start], progress)
     if group := [engine for engine in first if engine.card != main_card]:
-        compare(group, rounds, progress, profile=False)
+        compare(group, rounds, progress)

@@ -72,11 +72,11 @@ def start(connection: Connection, model: Path, backend: str | None, sequences: i
 
     # isort: split
     from vllm import LLM
-    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker import gpu_worker
 
     start_up.end_phase("import")
     start_up.wait_for_turn()
-    allocate_cache = Worker.initialize_from_config
+    compile_kernels = gpu_worker.kernel_warmup
     capture = {"capture": 0.0}
 
     def timed(capture_model: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,14 +88,14 @@ def start(connection: Connection, model: Path, backend: str | None, sequences: i
 
         return run
 
-    def allocate_cache_in_turn(worker: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_kernels_and_wait(worker: Any, *args: Any, **kwargs: Any) -> None:
         """No attention kernel has run yet, and so no trial of one."""
+        compile_kernels(worker, *args, **kwargs)
         worker.model_runner.capture_model = timed(worker.model_runner.capture_model)
         start_up.end_phase("compile")
         start_up.wait_for_turn()
-        return allocate_cache(worker, *args, **kwargs)
 
-    Worker.initialize_from_config = allocate_cache_in_turn
+    gpu_worker.kernel_warmup = compile_kernels_and_wait
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(LLAMA_3_2_1B), encoding="utf-8")
     llm = LLM(str(model), **engine_options(backend, sequences, stand_ins.IN_USE))
@@ -110,7 +110,10 @@ def trial_seconds() -> float:
 
 
 def request(engine: Any, context: int, new_tokens: int) -> dict[str, float]:
-    """Streams one answer, and times its first token apart from the rest."""
+    """Times an answer's first token apart from the rest, as they leave the engine's core.
+
+    `vllm serve` handles them in another process, so here that waits until the end.
+    """
     import torch
     from vllm import SamplingParams
 
@@ -119,26 +122,35 @@ def request(engine: Any, context: int, new_tokens: int) -> dict[str, float]:
     sampling = SamplingParams(
         max_tokens=new_tokens, temperature=0, ignore_eos=True, detokenize=False
     )
-    arrivals, spent, began = [], trial_seconds(), time.perf_counter()
+    outputs, arrivals, spent, began = [], [], trial_seconds(), time.perf_counter()
     engine.add_request(str(time.time_ns()), prompt, sampling)
-    while engine.has_unfinished_requests():
-        arrivals += [(len(out.outputs[0].token_ids), time.perf_counter()) for out in engine.step()]
-    (first_count, first), (last_count, last) = min(arrivals), max(arrivals)
-    if (first_count, last_count) != (1, new_tokens):
-        raise RuntimeError(f"expected tokens 1 to {new_tokens}, got {first_count} to {last_count}")
+    while not (outputs and outputs[-1].finished):
+        for output in engine.engine_core.get_output().outputs:
+            outputs.append(output)
+            arrivals += [time.perf_counter()] * len(output.new_token_ids)
+    engine.output_processor.process_outputs(outputs)
+    if len(arrivals) != new_tokens:
+        raise RuntimeError(f"expected {new_tokens} tokens, got {len(arrivals)}")
+    first, last = arrivals[0], arrivals[-1]
     torch.accelerator.synchronize()  # The next engine's turn starts on an idle GPU.
     found = {"first_token_ms": (first - began) * 1e3, "trials": trial_seconds() - spent}
     return found | ({"tokens_per_s": (new_tokens - 1) / (last - first)} if new_tokens > 1 else {})
 
 
 def kernels(engine: Any, context: int, new_tokens: int) -> list[tuple[str, int, float]]:
-    """The costliest in one request: name, launches and milliseconds in all."""
+    """Those of one request, the costliest first: name, launches and milliseconds in all."""
     from torch import profiler
 
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
         request(engine, context, new_tokens)
     costs = [(e.key, e.count, e.self_device_time_total / 1e3) for e in profile.key_averages()]
-    return sorted(costs, key=lambda cost: -cost[2])[:8]
+    return sorted(costs, key=lambda cost: -cost[2])
+
+
+def gpu_ms_per_token(engine: Any, context: int, new_tokens: int) -> float:
+    """The time in kernels. Where a token takes longer than this, Python sets the pace."""
+    whole, prompt = (sum(ms for *_, ms in kernels(engine, context, n)) for n in (new_tokens, 1))
+    return (whole - prompt) / (new_tokens - 1)
 
 
 def verdicts(_engine: Any) -> list[dict[str, Any]]:
@@ -187,7 +199,9 @@ def main() -> None:
     faulthandler.enable()
     connection = Connection(int(sys.argv[1]))
     engine = start(connection, **connection.recv())
-    commands = {command.__name__: command for command in (request, kernels, verdicts, status)}
+    commands = {
+        each.__name__: each for each in (request, kernels, gpu_ms_per_token, verdicts, status)
+    }
     while True:
         name, *arguments = connection.recv()
         connection.send(commands[name](engine, *arguments))
