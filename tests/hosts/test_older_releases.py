@@ -38,7 +38,7 @@ def test_paged_attention(release):
 
 def test_oldest_sglang():
     linear = ("tests/patches/test_gemm.py", "tests/calls/linear")
-    files = (GATES, OWN, TILES, SEEDED, *linear, "tests/hosts/test_sglang_sdpa.py")
+    files = (GATES, OWN, TILES, SEEDED, *linear, "tests/hosts/sglang/test_sdpa.py")
     hosts = {"sglang": rig.RELEASES["sglang"][0]}
     rig.run_pytest(*files, args=["-k", "sglang or gemm or linear"], hosts=hosts)
 

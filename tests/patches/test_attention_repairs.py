@@ -85,7 +85,9 @@ def test_gates(arch, head_dim, dtype, patch, faulty):
     assert len(faulty) == (0 if patch else 1)
 
 
-@pytest.mark.parametrize("patch", [p for p in PATCHES if p.repair], ids=lambda patch: patch.name)
+@pytest.mark.parametrize(
+    "patch", [p for p in PATCHES if p.repair and p.implementations], ids=lambda patch: patch.name
+)
 def test_every_repair_is_at_every_attention_site_of_its_cards(patch):
     of_attention = {site for site in registry.SITES if site.serves is SdpaSpec}
     assert {site.host for site in of_attention} >= {

@@ -126,7 +126,7 @@ def test_a_trial_rehearses_in_scratch_memory_and_launches_for_real_once(workload
     monkeypatch.setattr("rocm_boost.tuning.race._MAX_ROUNDS", 1)
     monkeypatch.setattr("rocm_boost.tuning.conditions.SECONDS", 0)
     job = hosts.build(workload, **(SHAPE if workload == ENCODER else PAGED))
-    settings = {"set": f"{NAME}.block_n=16", "disable": "attention-kernel"}
+    settings = {"set": f"{NAME}.block_n=16", "disable": "attention-kernel,paged-attention"}
     with rocm_torch("gfx1151"), boosted(**settings), hosts.watching(workload) as seen:
         output = job.run()
     hosts.assert_close(output, job.reference())
