@@ -98,8 +98,9 @@ _ATTENTION = {
 # RDNA keeps to one stage: vLLM's source reports bad output from more on gfx12.
 _PREFILL_RDNA_3: _Rows = {
     64: [(128, 32, 8, 1), (64, 32, 4, 1)],
-    128: [(128, 16, 8, 1), (64, 16, 4, 1)],
-    256: [(64, 16, 4, 1, 4)],  # Without the last number, two spills land in the loop.
+    # Without `waves_per_eu`, the next two rows spill in their loops on some cards.
+    128: [(128, 16, 8, 1, 4), (64, 16, 4, 1, 4)],
+    256: [(64, 16, 4, 1, 4)],
     512: [(32, 16, 8, 1)],
 }
 _PREFILL_RDNA_4: _Rows = {

@@ -89,7 +89,7 @@ def test_paged_rdna_tiles_have_clean_loops():
         from benchmarks.kernel_assembly import paged_rows
 
         # The packed layout takes the most registers. At head dim 256, RDNA 3 needs strips.
-        cases = [("gfx1151", 64), ("gfx1151", 128), ("gfx1151", 256), ("gfx1201", 128)]
+        cases = [("gfx1151", 64), ("gfx1150", 128), ("gfx1151", 256), ("gfx1201", 128)]
         rows = [
             row
             for arch, dim in cases
