@@ -53,10 +53,8 @@ def generate(model: str, stand_ins: bool) -> dict[str, Any]:
 
     from benchmarks.engine.worker import FEW_SEQUENCES, engine_options
 
-    options = engine_options(None, FEW_SEQUENCES, stand_ins)
+    options = engine_options(None, FEW_SEQUENCES, stand_ins, jit_warm_up=False)
     options["compilation_config"]["cudagraph_capture_sizes"] = [4]
-    # It would spend a minute on attention kernels that no request here uses.
-    options.setdefault("kernel_config", {})["enable_jit_warmup"] = False
     if stand_ins:  # Qwen3 could otherwise call a compiled op for it.
         options["kernel_config"]["ir_op_priority"]["rotary_embedding"] = ["native"]
     small = {"max_model_len": 512, "kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.02}

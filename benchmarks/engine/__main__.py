@@ -57,6 +57,11 @@ def parse_options() -> argparse.Namespace:
         default=256,
         help=f"max_num_seqs; {FEW_SEQUENCES} captures fewer graphs, and so brings fewer trials",
     )
+    parser.add_argument(
+        "--no-jit-warm-up",
+        action="store_true",
+        help="save a minute: no engine compiles vLLM's Triton kernels ahead of their first use",
+    )
     return parser.parse_args()
 
 
@@ -71,11 +76,12 @@ def main() -> None:
     engines = choose(engines_for(cards), options.engines)
     records = {engine.name: engine.record for engine in engines}
     options.output.mkdir(parents=True, exist_ok=True)
+    choices = {"sequences": options.sequences, "jit_warm_up": not options.no_jit_warm_up}
 
     def save(step: str) -> None:
         print(f"{time.perf_counter() - began:4.0f} s: {step}", flush=True)
         rows = [row._asdict() for row in report.rows(records, cards)]
-        document = {"step": step, "sequences": options.sequences, "rows": rows, "engines": records}
+        document = {"step": step, **choices, "rows": rows, "engines": records}
         partial = options.output / "results.partial"
         partial.write_text(json.dumps(document, indent=1), encoding="utf-8")
         partial.replace(options.output / "results.json")
@@ -95,7 +101,7 @@ def main() -> None:
                 # A second start needs the same path, which is in the compile cache's key.
                 model = Path(variables["TMPDIR"], "model")
                 log = options.output / f"{engine.name}.log"
-                engine.launch(variables, log, model=model, sequences=options.sequences)
+                engine.launch(variables, log, model=model, **choices)
             schedule.run(engines, cards[0], options.rounds, save)
         finally:
             for engine in engines:

@@ -26,8 +26,11 @@ LLAMA_3_2_1B = {
 FEW_SEQUENCES = 8
 
 
-def engine_options(backend: str | None, sequences: int, stand_ins: bool) -> dict[str, Any]:
+def engine_options(
+    backend: str | None, sequences: int, stand_ins: bool, *, jit_warm_up: bool = True
+) -> dict[str, Any]:
     compilation: dict[str, Any] = {}
+    kernel_config: dict[str, Any] = {"enable_jit_warmup": jit_warm_up}
     options = {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
@@ -38,6 +41,7 @@ def engine_options(backend: str | None, sequences: int, stand_ins: bool) -> dict
         "gpu_memory_utilization": 0.05,
         "enable_prefix_caching": False,
         "compilation_config": compilation,
+        "kernel_config": kernel_config,
     }
     if sequences == FEW_SEQUENCES:
         compilation["cudagraph_capture_sizes"] = [1, 2, 4, 8]
@@ -47,7 +51,7 @@ def engine_options(backend: str | None, sequences: int, stand_ins: bool) -> dict
         compilation["custom_ops"] = ["none"]
         compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
         norms = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
-        options["kernel_config"] = {"ir_op_priority": norms}
+        kernel_config["ir_op_priority"] = norms
     return options
 
 
@@ -66,7 +70,7 @@ class StartUp:
         self.began = time.perf_counter()
 
 
-def start(connection: Connection, model: Path, backend: str | None, sequences: int) -> Any:
+def start(connection: Connection, model: Path, **choices: Any) -> Any:
     start_up = StartUp(connection)
     from benchmarks.engine import stand_ins
 
@@ -98,7 +102,7 @@ def start(connection: Connection, model: Path, backend: str | None, sequences: i
     gpu_worker.kernel_warmup = compile_kernels_and_wait
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(LLAMA_3_2_1B), encoding="utf-8")
-    llm = LLM(str(model), **engine_options(backend, sequences, stand_ins.IN_USE))
+    llm = LLM(str(model), **engine_options(stand_ins=stand_ins.IN_USE, **choices))
     start_up.end_phase("warm_up", **capture, trials=trial_seconds())
     return llm.llm_engine
 
