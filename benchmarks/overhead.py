@@ -73,7 +73,7 @@ def instant_kernels() -> Iterator[None]:
     import torch
     from triton.runtime import interpreter, jit
 
-    from rocm_boost.ops import attention, gemm, paged_attention
+    from rocm_boost.ops import attention, gemm
 
     def first(*args: object, **kwargs: object) -> object:
         return args[0] if args else kwargs["query"]
@@ -88,7 +88,6 @@ def instant_kernels() -> Iterator[None]:
             (torch.nn.functional, "linear", first),
             (attention, "attention", first),
             (attention, "packed_attention", nothing),
-            (paged_attention, "paged_attention", nothing),
             (gemm, "linear", first),
             (interpreter.InterpretedFunction, "run", nothing),
             (jit.JITFunction, "run", nothing),
@@ -104,7 +103,7 @@ def microseconds(run: Callable[[], object]) -> float:
 
 HEADS = {"heads": 4, "head_dim": 64}
 PAGED = {"contexts": [8], "kv_heads": 2, **HEADS}
-ROCM_DECODE = {"backend": "ROCM_ATTN", "lengths": [1], **PAGED}
+ROCM_DECODE = {"backend": "ROCM_ATTN", "lengths": [1], **PAGED, "contexts": [40]}
 LATE = {"tokens": 96, "causal": True}
 SITES = (
     ("Diffusers dispatch", "diffusers:attention", {"tokens": 80, **HEADS}, "attention-kernel"),
@@ -115,7 +114,7 @@ SITES = (
     ("vLLM text prefill", "vllm:text_prefill", {"lengths": [80], **PAGED}, None),
     ("vLLM unified, decode", "vllm:unified", {"lengths": [1], **PAGED}, None),
     ("vLLM unified, prefill", "vllm:unified", {"lengths": [80], **PAGED}, "unified-tile"),
-    ("vLLM ROCM_ATTN, decode", "vllm_paged:attention", ROCM_DECODE, "paged-attention"),
+    ("vLLM ROCM_ATTN, decode", "vllm_paged:attention", ROCM_DECODE, None),
     ("vLLM W4A16", "vllm:w4a16", {"m": 80, "n": 64, "k": 128, "group_size": 64}, "w4a16-tile"),
     ("SGLang vision", "sglang:vision_prefill", {"lengths": [80], **HEADS}, "prefill-tile"),
     ("SGLang linear", "sglang:linear", {"m": 8, "n": 64, "k": 64}, "gemm"),

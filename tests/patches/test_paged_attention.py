@@ -196,6 +196,18 @@ def test_batch_invariant_mode_stays_stock(site, monkeypatch):
     assert (boost.calls(NAME), launched.called) == (0, True)
 
 
+@pytest.mark.parametrize(("settings", "reads"), [({"arch": "gfx942"}, 1), (ON, 2)], ids=str)
+def test_only_a_card_that_it_could_serve_pays_for_reading_each_call(site, settings, reads):
+    reading = mock.patch.object(
+        PagedCall, "signature", autospec=True, side_effect=PagedCall.signature
+    )
+    with boosted(**settings), launching_nothing() as launched, reading as signature:
+        for sequences in (DECODE, MIXED):
+            hosts.call(site, given_for(site, sequences, dtype=torch.float32)[0])
+    assert signature.call_count == reads
+    assert launched.call_count >= 2
+
+
 @pytest.mark.parametrize("mistake", ["missing", "unknown", "twice"])
 def test_a_malformed_call_gets_the_hosts_own_error(site, mistake):
     given, _ = given_for(site)

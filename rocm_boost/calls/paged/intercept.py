@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from rocm_boost.calls.launch.specs import BATCH_INVARIANT
@@ -18,6 +19,7 @@ from rocm_boost.calls.paged.call import HostFunction, PagedCall
 from rocm_boost.calls.paged.spec import ONE_SEQUENCE, STEPS_OUTSIDE_GRAPHS
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import no_objection
+from rocm_boost.hardware import devices
 from rocm_boost.patching.swaps import Moved, Swaps, expect_function, find
 from rocm_boost.state import process
 from rocm_boost.tuning import conditions
@@ -75,6 +77,7 @@ def _wrapper(
     dispatcher: Dispatcher,
 ) -> Callable[..., Any]:
     stock, plans, known = host.stock, dispatcher.plans, frozenset(parameters)
+    query, declined = host.names.query, dispatcher.declined
     required = {name for name, each in parameters.items() if each.default is each.empty}
 
     @functools.wraps(stock)
@@ -82,6 +85,8 @@ def _wrapper(
         if is_compiling():
             return stock(*args, **kwargs)
         given = dict(zip(parameters, args, strict=False), **kwargs) if args else kwargs
+        if getattr(given.get(query), "device", None) in declined:
+            return stock(*args, **kwargs)
         try:
             call = PagedCall(host, given, host.read_options(given), obstacle(given))
             signature = (call.signature(), conditions.is_replayed())
@@ -98,6 +103,8 @@ def _wrapper(
         if is_vast and not plan:  # What beats the host's faster kernel needs no second trial.
             call.is_vast = True
             plan = dispatcher.plan_for(call, (call.signature(), signature[1]))
+        if is_new and not plan:
+            _decline_card_if_idle(given[query], dispatcher)
         return plan(call) if plan else stock(*args, **kwargs)
 
     return attend
@@ -109,6 +116,12 @@ def _first_unusual(given: Arguments, neutral: Mapping[str, object]) -> str | Non
         if value is not usual and not (type(value) in _PLAIN_VALUES and value == usual):
             return f"it does not serve this value of `{name}`"
     return None
+
+
+def _decline_card_if_idle(query: Tensor, dispatcher: Dispatcher) -> None:
+    """Where no patch can apply, as on an Instinct, later calls skip the cost of a signature."""
+    if not dispatcher.safely(lambda: dispatcher.could_apply_on(devices.get(query.get_device()))):
+        dispatcher.decline(query.device)
 
 
 def _settle_ahead(call: PagedCall, dispatcher: Dispatcher) -> None:
