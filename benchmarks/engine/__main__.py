@@ -8,8 +8,8 @@ store and only the hook. On a Radeon, the engines run as they are. On an NVIDIA 
 code for gfx1151, gfx1100 and gfx1201 through `stand_ins`. Each needs about 6 GiB.
 
 A graph keeps its choices, so every engine has a process of its own. They compile side by side, and
-take turns at trials and measurements. Waiting for a turn does not count as start-up. Results are
-saved after each step, beside each engine's log and rocm-boost's status in it.
+take turns at whatever is timed. Waiting for a turn does not count as start-up. Results are saved
+after each step, beside each engine's log and rocm-boost's status in it.
 """
 
 import argparse
@@ -94,15 +94,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
             for engine in engines:
-                start_is_compared = engine.card == cards[0] and engine.role in ("stock", "boosted")
-                variables = variables_for(
-                    engine, Path(scratch), simulated=not card, own_kernels=start_is_compared
-                )
+                variables = variables_for(engine, Path(scratch), simulated=not card)
                 # A second start needs the same path, which is in the compile cache's key.
                 model = Path(variables["TMPDIR"], "model")
                 log = options.output / f"{engine.name}.log"
                 engine.launch(variables, log, model=model, **choices)
-            schedule.run(engines, cards[0], options.rounds, save)
+            schedule.run(engines, options.rounds, save)
         finally:
             for engine in engines:
                 if engine.process:

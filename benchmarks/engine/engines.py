@@ -29,6 +29,8 @@ class Engine:
     contexts: tuple[int, ...]
     first_start: Engine | None = None
     """This is a second start, on the caches and the store that that engine left."""
+    start_is_compared: bool = False
+    """It then warms up alone, and shares no compiled kernel."""
     record: dict[str, Any] = field(default_factory=dict)
     process: subprocess.Popen[bytes] | None = None
 
@@ -95,19 +97,20 @@ class Engine:
 def engines_for(cards: list[str]) -> list[Engine]:
     """The first card also meets the other backends, and starts twice."""
     main, *others = cards
-    pair = [Engine(main, role, (SHORT, MEDIUM, LONG)) for role in ("stock", "boosted")]
+    pair = [
+        Engine(main, role, (SHORT, MEDIUM, LONG), start_is_compared=True)
+        for role in ("stock", "boosted")
+    ]
     return [
         *pair,
         *(Engine(main, role, (LONG,)) for role in OTHER_BACKENDS),
-        *(Engine(main, first.role, (), first) for first in pair),
+        *(Engine(main, first.role, (), first, start_is_compared=True) for first in pair),
         *(Engine(card, role, (SHORT, LONG)) for card in others for role in ("stock", "boosted")),
     ]
 
 
-def variables_for(
-    engine: Engine, scratch: Path, *, simulated: bool, own_kernels: bool
-) -> dict[str, str]:
-    """Gives it an empty store and empty caches. Without `own_kernels` it shares Triton's."""
+def variables_for(engine: Engine, scratch: Path, *, simulated: bool) -> dict[str, str]:
+    """Gives it an empty store and empty caches."""
     folder = scratch / (engine.first_start or engine).name
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
     ours = {
@@ -115,7 +118,7 @@ def variables_for(
         "ROCM_BOOST_HOME": folder / "store",
         "VLLM_CACHE_ROOT": folder / "vllm",
         "TORCHINDUCTOR_CACHE_DIR": folder / "inductor",
-        "TRITON_CACHE_DIR": (folder if own_kernels else scratch) / "triton",
+        "TRITON_CACHE_DIR": (folder if engine.start_is_compared else scratch) / "triton",
     }
     if simulated:
         ours["RIG_CARD"] = engine.card

@@ -93,24 +93,6 @@ def measure(engines: list[Engine], rounds: int, progress: Progress) -> None:
         progress(f"round {number + 1} of {rounds}")
 
 
-def compare(engines: list[Engine], rounds: int, progress: Progress) -> None:
-    boosted = [engine for engine in engines if engine.is_boosted]
-    for engine in boosted:
-        run_phase([engine])
-        note_status(engine)
-        progress(f"{engine.name} has warmed up")
-        first_requests([engine])
-        note_status(engine)
-        progress(f"{engine.name} has made its first requests")
-    settle(boosted)
-    measure(engines, rounds, progress)
-    for engine in engines:
-        note_status(engine)
-        if engine.role not in OTHER_BACKENDS:
-            note_kernels(engine)  # Last, since a profiler leaves launches slower.
-        engine.stop()
-
-
 def start_again(engines: list[Engine], progress: Progress) -> None:
     run_phase(engines)
     for engine in engines:
@@ -120,21 +102,24 @@ def start_again(engines: list[Engine], progress: Progress) -> None:
         progress(f"{engine.name} has started")
 
 
-def run(engines: list[Engine], main_card: str, rounds: int, progress: Progress) -> None:
-    """The main card's figures come first, in case time runs out."""
+def run(engines: list[Engine], rounds: int, progress: Progress) -> None:
     first = [engine for engine in engines if not engine.first_start]
-    baseline = [engine for engine in first if engine.name == f"{main_card}-stock"]
-    other_stock = [engine for engine in first if not engine.is_boosted and engine not in baseline]
+    alone = [engine for engine in first if engine.start_is_compared]
     end_phase(engines)
     progress("imported")
     run_phase(first)
     progress("compiled")
-    for group in (baseline, other_stock):  # Only the baseline's start is compared.
+    for group in (*([engine] for engine in alone), [e for e in first if e not in alone]):
         run_phase(group)
         first_requests(group)
-    progress("the stock engines have made their first requests")
-    if group := [engine for engine in first if engine.card == main_card]:
-        compare(group, rounds, progress)
+        progress(f"first requests made by {', '.join(e.name for e in group) or 'no others'}")
+    settle([engine for engine in first if engine.is_boosted])
+    for engine in first:
+        note_status(engine)
+    measure(first, rounds, progress)
     start_again([engine for engine in engines if engine.first_start], progress)
-    if group := [engine for engine in first if engine.card != main_card]:
-        compare(group, rounds, progress)
+    for engine in first:
+        if engine.role not in OTHER_BACKENDS:
+            note_kernels(engine)  # Last, since a profiler leaves launches slower.
+        engine.stop()
+        progress(f"{engine.name} has finished")
