@@ -28,6 +28,8 @@ class Layout(NamedTuple):
     columns_in_pack: int
     column_pack_stride: int
     column_stride: int
+    by_pack: bool = False
+    """Whether keys are loaded a pack of columns at a time, as they lie in memory."""
 
 
 @triton.jit
@@ -41,10 +43,14 @@ def _offsets(index, IN_PACK: tl.constexpr, PACK_STRIDE: tl.constexpr, STRIDE: tl
 
 
 @triton.jit
-def _addresses(tensor, table, first, rows, columns, bounds, L: tl.constexpr, S: tl.constexpr):
+def _in_row(columns, L: tl.constexpr):
+    return _offsets(columns, L.columns_in_pack, L.column_pack_stride, L.column_stride)
+
+
+@triton.jit
+def _addresses(tensor, table, first, rows, in_row, bounds, L: tl.constexpr, S: tl.constexpr):
     """Rows out of bounds get addresses that are safe to read: a mask would stop vector loads."""
     base, stride = tensor
-    in_row = _offsets(columns, L.columns_in_pack, L.column_pack_stride, L.column_stride)
     if L.page == 0:
         if bounds is not None:
             rows = tl.minimum(rows, bounds[1] - 1 - first)
@@ -78,18 +84,41 @@ def load_columns(addresses, columns, END: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
-def load_keys(source, first, columns, bounds, END: tl.constexpr, L: tl.constexpr, S: tl.constexpr):
-    """Rows out of bounds may hold anything. Their scores are replaced."""
-    rows = tl.arange(0, S.block_n)[:, None]
-    addresses = _addresses(source[0], source[2], first, rows, columns, bounds, L, S)
-    return load_columns(addresses, columns, END, S)
+def load_keys(
+    source,
+    first,
+    bounds,
+    column,
+    WIDTH: tl.constexpr,
+    END: tl.constexpr,
+    L: tl.constexpr,
+    S: tl.constexpr,
+):
+    """`WIDTH` columns from `column`, transposed. A key out of bounds may hold anything."""
+    KEYS: tl.constexpr = S.block_n
+    if L.by_pack:
+        # A page holds the same pack of all its keys in a run, which a warp reads straight through.
+        PACK: tl.constexpr = L.columns_in_pack
+        run = tl.arange(0, KEYS * PACK)[None, :]
+        rows, columns = run // PACK, column + tl.arange(0, WIDTH // PACK)[:, None] * PACK
+        in_row = columns // PACK * L.column_pack_stride + run % PACK * L.column_stride
+    else:
+        rows, columns = tl.arange(0, KEYS)[:, None], column + tl.arange(0, WIDTH)[None, :]
+        in_row = _in_row(columns, L)
+    addresses = _addresses(source[0], source[2], first, rows, in_row, bounds, L, S)
+    tile = load_columns(addresses, columns, END, S)
+    if L.by_pack:
+        tile = tile.reshape(WIDTH // PACK, KEYS, PACK).permute(0, 2, 1).reshape(WIDTH, KEYS)
+    else:
+        tile = tile.T
+    return tile
 
 
 @triton.jit
 def _load_value_rows(
     source, first, rows, columns, bounds, END: tl.constexpr, L: tl.constexpr, S: tl.constexpr
 ):
-    addresses = _addresses(source[1], source[2], first, rows, columns, bounds, L, S)
+    addresses = _addresses(source[1], source[2], first, rows, _in_row(columns, L), bounds, L, S)
     tile = load_columns(addresses, columns, END, S)
     if bounds is not None:  # An unwritten slot may hold NaN, which a weight of 0 does not remove.
         is_inside = (rows >= bounds[0] - first) & (rows < bounds[1] - first)

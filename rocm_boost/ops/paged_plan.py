@@ -28,6 +28,8 @@ _MERGED_SPLITS = (8, 32, 128)
 _MERGED_ELEMENTS = 4096
 _SPARE_SPLITS = 16
 """How many times the usual splits a long sequence may take in a batch of short ones."""
+_USUAL_PACK = 8
+"""Columns in a pack of vLLM's keys: 16 bytes, which is one vector load."""
 _NEW_TOKENS = Layout(0, 0, 0, 0, 0, 0, 1)
 
 
@@ -121,12 +123,14 @@ class Plan:
             batch.sinks is not None,
         )
         softcap = self._settings.softcap
+        # Several warps would need more barriers to share keys that are loaded by pack.
+        by_pack = tile.warps == 1 and keys.layout.columns_in_pack == _USUAL_PACK
         args = (
             *(*batch, scratch, *(stride // align for stride in strides)),
             *(batch.page_table.stride(0), self._tokens, self._capacity, self._sequences, blocks),
             *(self._kv_heads, self._window, self._longest_decode, *splits, self._scale),
             2 * LOG2_E * self._settings.scale / softcap if softcap else None,
-            *(align, keys.layout, values.layout, _NEW_TOKENS, shape),
+            *(align, keys.layout._replace(by_pack=by_pack), values.layout, _NEW_TOKENS, shape),
         )
         stages = safe_stages(self._target, tile.stages, tail)
         options = tile_options(self._target, tile.warps, stages, tile.waves_per_eu)

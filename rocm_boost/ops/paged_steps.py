@@ -67,23 +67,22 @@ def _score(queries, cap, source, first, bounds, K: tl.constexpr, V: tl.constexpr
         END: tl.constexpr = (S.dim + S.strip - 1) // S.strip * S.strip
         scores = tl.zeros([ROWS, KEYS], tl.float32)
         for column in tl.range(0, S.dim, S.strip, num_stages=1):
+            k = load_keys(source, first, bounds, column, S.strip, END, K, S)
             columns = column + tl.arange(0, S.strip)[None, :]
-            k = load_keys(source, first, columns, bounds, END, K, S)
-            scores = dot(load_columns(q[:, None] + columns, columns, END, S), k.T, scores)
+            scores = dot(load_columns(q[:, None] + columns, columns, END, S), k, scores)
         v = load_values(source, first, bounds, 0, S.main, V, S)
         v_tail = load_values(source, first, bounds, S.main, S.tail, V, S) if S.tail else v
     else:
         # Every load comes before the first product, as in the dense kernel.
-        k = load_keys(source, first, tl.arange(0, S.main)[None, :], bounds, S.main, K, S)
+        k = load_keys(source, first, bounds, 0, S.main, S.main, K, S)
         v = load_values(source, first, bounds, 0, S.main, V, S)
         if S.tail:
-            columns = S.main + tl.arange(0, S.tail)[None, :]
-            k_tail = load_keys(source, first, columns, bounds, S.main + S.tail, K, S)
+            k_tail = load_keys(source, first, bounds, S.main, S.tail, S.main + S.tail, K, S)
             v_tail = load_values(source, first, bounds, S.main, S.tail, V, S)
-            scores = dot(q_tail, k_tail.T, dot(q, k.T))
+            scores = dot(q_tail, k_tail, dot(q, k))
         else:
             v_tail = v
-            scores = dot(q, k.T)
+            scores = dot(q, k)
     if cap is not None:  # tanh, which Triton has only in each vendor's own library.
         scores = 1.0 - 2.0 / (tl.exp2(scores * cap) + 1.0)
     return scores, (v, v_tail)

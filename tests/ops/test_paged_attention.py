@@ -82,6 +82,15 @@ def test_pages_of_any_size_with_padded_strides(check, sequences, page, layout):
     check(sequences, page=page, layout=layout, padding=24 + page % 2)
 
 
+@pytest.mark.parametrize(
+    ("dim", "page", "block_n"), [(64, 16, 16), (72, 5, 16), (120, 16, 32), (320, 544, 16)]
+)
+def test_one_warp_loads_packed_keys_by_pack(check, dim, page, block_n):
+    launch = {"decode_tile": DecodeTile(block_n, 1, 1, 1)}
+    options = {"layout": "packed", "new_tokens": True, "padding": 24 + page % 2, "window": 90}
+    check([(3, 120), (1, 37)], launch, dim=dim, page=page, **options)
+
+
 @pytest.mark.parametrize("programs", [1, 3, 64])
 def test_any_count_of_splits(check, programs):
     check([(1, 700), (1, 17)], {"decode_tile": DecodeTile(16, 4, 1, programs)})

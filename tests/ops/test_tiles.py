@@ -103,6 +103,18 @@ def test_paged_rdna_tiles_have_clean_loops():
 
 
 @pytest.mark.slow
+def test_one_rdna_4_warp_decodes_a_packed_cache_without_staging_it_in_shared_memory():
+    opcodes = compiling("""
+        import json
+        from benchmarks.kernel_assembly import paged_rows
+
+        print(json.dumps(next(paged_rows("gfx1201", 128, "packed", decode=True)).figures.loop))
+    """)
+    assert any(opcode.startswith("v_wmma") for opcode in opcodes)
+    assert [opcode for opcode in opcodes if opcode.startswith("ds_store")] == []
+
+
+@pytest.mark.slow
 def test_every_amd_tile_compiles_and_fits_shared_memory():
     rows = compiling("""
         import json
