@@ -94,18 +94,19 @@ class Engine:
             self.process = None
 
 
+def _pair(card: str, contexts: tuple[int, ...]) -> list[Engine]:
+    return [Engine(card, role, contexts, start_is_compared=True) for role in ("stock", "boosted")]
+
+
 def engines_for(cards: list[str]) -> list[Engine]:
     """The first card also meets the other backends, and starts twice."""
     main, *others = cards
-    pair = [
-        Engine(main, role, (SHORT, MEDIUM, LONG), start_is_compared=True)
-        for role in ("stock", "boosted")
-    ]
+    pair = _pair(main, (SHORT, MEDIUM, LONG))
     return [
         *pair,
         *(Engine(main, role, (LONG,)) for role in OTHER_BACKENDS),
         *(Engine(main, first.role, (), first, start_is_compared=True) for first in pair),
-        *(Engine(card, role, (SHORT, LONG)) for card in others for role in ("stock", "boosted")),
+        *(engine for card in others for engine in _pair(card, (SHORT, LONG))),
     ]
 
 

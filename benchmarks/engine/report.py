@@ -94,8 +94,8 @@ def start_up_rows(records: Records, card: str) -> Iterator[Row]:
 
 
 def rows(records: Records, cards: list[str]) -> list[Row]:
-    speeds = [row for card in cards for row in card_rows(records, card)]
-    return [*speeds, *start_up_rows(records, cards[0])]
+    kinds = (card_rows, start_up_rows)
+    return [row for kind in kinds for card in cards for row in kind(records, card)]
 
 
 def engine_lines(record: dict[str, Any]) -> Iterator[str]:

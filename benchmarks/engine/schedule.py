@@ -4,10 +4,12 @@ import json
 import time
 from collections.abc import Callable
 
-from benchmarks.engine.engines import LONG, MEDIUM, OTHER_BACKENDS, SHORT, Engine
+from benchmarks.engine.engines import LONG, MEDIUM, OTHER_BACKENDS, SHORT, TUNED_CARDS, Engine
 from rocm_boost.tuning.pending import REST_SECONDS
 
 NEW_TOKENS = {SHORT: 256, MEDIUM: 64, LONG: 64}
+NEW_TOKENS_WHERE_TUNED = 512
+"""There the stock engine is quick too, and a small difference needs a long sample."""
 SHORT_PROMPTS_A_ROUND = 5
 """Their first token takes milliseconds, so one sample says little."""
 SETTLING_PASSES = 3
@@ -89,7 +91,9 @@ def measure(engines: list[Engine], rounds: int, progress: Progress) -> None:
             for engine in taking_part[:: -1 if (number + turn // 2) % 2 else 1]:
                 for _ in range(SHORT_PROMPTS_A_ROUND - 1 if context == SHORT else 0):
                     take_sample(engine, context, 1)
-                take_sample(engine, context, NEW_TOKENS[context])
+                is_tuned = engine.card in TUNED_CARDS
+                new_tokens = NEW_TOKENS_WHERE_TUNED if is_tuned else NEW_TOKENS[context]
+                take_sample(engine, context, new_tokens)
         progress(f"round {number + 1} of {rounds}")
 
 
