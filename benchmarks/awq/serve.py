@@ -29,7 +29,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--sequences", type=int, default=worker.FEW_SEQUENCES, help="max_num_seqs")
-    options = worker.engine_options(None, parser.parse_args().sequences, stand_ins.IN_USE)
+    sequences = parser.parse_args().sequences
+    options = worker.engine_options(None, sequences, stand_ins.IN_USE, jit_warm_up=False)
     model = worker.LLAMA_3_2_1B | {"torch_dtype": "float16", "quantization_config": AWQ}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model), encoding="utf-8")

@@ -112,6 +112,8 @@ def engine_lines(record: dict[str, Any]) -> Iterator[str]:
             yield f"{work}, {unit}: {'; '.join(medians)}"
     if busy := [f"{ms:.2f} at {context:,}" for context, ms in record.get("gpu_ms", {}).items()]:
         yield f"a token's kernels, ms: {'; '.join(busy)}"
+    if python_calls := record.get("python_calls"):
+        yield f"a token's Python calls: {python_calls:.0f}"
     if "calls" in record:
         yield "calls: " + (", ".join(f"{k} {n}" for k, n in record["calls"].items()) or "none")
     for name, reason in record.get("failed", {}).items():

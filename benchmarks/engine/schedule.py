@@ -39,7 +39,8 @@ def note_status(engine: Engine) -> None:
         engine.record["verdicts"] = verdicts
 
 
-def note_kernels(engine: Engine) -> None:
+def note_profiles(engine: Engine) -> None:
+    engine.record["python_calls"] = engine.ask("python_calls_per_token", SHORT, NEW_TOKENS[SHORT])
     times = {
         each: engine.ask("gpu_ms_per_token", each, PROFILED_TOKENS) for each in engine.contexts
     }
@@ -124,6 +125,6 @@ def run(engines: list[Engine], rounds: int, progress: Progress) -> None:
     start_again([engine for engine in engines if engine.first_start], progress)
     for engine in first:
         if engine.role not in OTHER_BACKENDS:
-            note_kernels(engine)  # Last, since a profiler leaves launches slower.
+            note_profiles(engine)  # Last, since a profiler leaves launches slower.
         engine.stop()
         progress(f"{engine.name} has finished")

@@ -1,5 +1,6 @@
 """One engine. It starts in steps and makes requests, each when the benchmark says so."""
 
+import cProfile
 import faulthandler
 import json
 import sys
@@ -141,20 +142,41 @@ def request(engine: Any, context: int, new_tokens: int) -> dict[str, float]:
     return found | ({"tokens_per_s": (new_tokens - 1) / (last - first)} if new_tokens > 1 else {})
 
 
-def kernels(engine: Any, context: int, new_tokens: int) -> list[tuple[str, int, float]]:
-    """Those of one request, the costliest first: name, launches and milliseconds in all."""
+def profiled(engine: Any, context: int, new_tokens: int) -> Any:
     from torch import profiler
 
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
         request(engine, context, new_tokens)
-    costs = [(e.key, e.count, e.self_device_time_total / 1e3) for e in profile.key_averages()]
+    return profile
+
+
+def kernels(engine: Any, context: int, new_tokens: int) -> list[tuple[str, int, float]]:
+    """Those of one request, the costliest first: name, launches and milliseconds in all."""
+    averages = profiled(engine, context, new_tokens).key_averages()
+    costs = [(e.key, e.count, e.self_device_time_total / 1e3) for e in averages]
     return sorted(costs, key=lambda cost: -cost[2])
 
 
 def gpu_ms_per_token(engine: Any, context: int, new_tokens: int) -> float:
     """The time in kernels. Where a token takes longer than this, Python sets the pace."""
-    whole, prompt = (sum(ms for *_, ms in kernels(engine, context, n)) for n in (new_tokens, 1))
-    return (whole - prompt) / (new_tokens - 1)
+    whole, prompt = (
+        [e for e in profiled(engine, context, n).events() if e.device_type.name == "CUDA"]
+        for n in (new_tokens, 1)
+    )
+    # By position, since a long prompt's time varies by more than these tokens take.
+    decoding = sorted(whole, key=lambda event: event.time_range.start)[len(prompt) :]
+    return sum(event.time_range.elapsed_us() for event in decoding) / 1e3 / (new_tokens - 1)
+
+
+def python_calls_per_token(engine: Any, context: int, new_tokens: int) -> float:
+    """Unlike a timing, this shows even a little added Python on a noisy CPU."""
+
+    def calls(tokens: int) -> int:
+        with cProfile.Profile() as profile:
+            request(engine, context, tokens)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    return (calls(new_tokens) - calls(1)) / (new_tokens - 1)
 
 
 def verdicts(_engine: Any) -> list[dict[str, Any]]:
@@ -203,9 +225,8 @@ def main() -> None:
     faulthandler.enable()
     connection = Connection(int(sys.argv[1]))
     engine = start(connection, **connection.recv())
-    commands = {
-        each.__name__: each for each in (request, kernels, gpu_ms_per_token, verdicts, status)
-    }
+    offered = (request, kernels, gpu_ms_per_token, python_calls_per_token, verdicts, status)
+    commands = {each.__name__: each for each in offered}
     while True:
         name, *arguments = connection.recv()
         connection.send(commands[name](engine, *arguments))

@@ -48,7 +48,8 @@ def start(*, is_fp8: bool) -> LLM:
     folder = Path(tempfile.mkdtemp())
     quantised = {"quantization_config": FP8, "torch_dtype": "bfloat16"} if is_fp8 else {}
     (folder / "config.json").write_text(json.dumps(QWEN3_30B_A3B | quantised), encoding="utf-8")
-    options = engine_options(None, 64, stand_ins.IN_USE) | {"max_model_len": 4096}
+    options = engine_options(None, 64, stand_ins.IN_USE, jit_warm_up=False)
+    options["max_model_len"] = 4096
     # One size in each of the classes that a default server captures.
     options["compilation_config"]["cudagraph_capture_sizes"] = [1, 8, 32, 512]
     return LLM(str(folder), **options)
