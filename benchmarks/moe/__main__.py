@@ -69,7 +69,7 @@ def main() -> None:
         stock, chosen = result.ms(STOCK), result.choice and result.ms(result.choice)
         gain = f"{stock / chosen:.2f}x" if stock and chosen else "untimed"
         dropped = f"; {len(result.dropped)} dropped" if result.dropped else ""
-        print(f"{key.site}: {key.shape}, {key.size}: {gain}, {result.choice}{dropped}")
+        print(f"{key.site}: {key.label}: {gain}, {result.choice}{dropped}")
 
 
 if __name__ == "__main__":
