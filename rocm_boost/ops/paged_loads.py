@@ -101,6 +101,7 @@ def load_keys(
         PACK: tl.constexpr = L.columns_in_pack
         run = tl.arange(0, KEYS * PACK)[None, :]
         rows, columns = run // PACK, column + tl.arange(0, WIDTH // PACK)[:, None] * PACK
+        # Not `_in_row`: through it Triton 3.6 cannot see the alignment, and makes no vector loads.
         in_row = columns // PACK * L.column_pack_stride + run % PACK * L.column_stride
     else:
         rows, columns = tl.arange(0, KEYS)[:, None], column + tl.arange(0, WIDTH)[None, :]
