@@ -1,4 +1,4 @@
-"""Hugging Face Diffusers."""
+"""Where Diffusers calls SDPA."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import ModuleType
 
 from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.dispatch.dispatcher import Dispatcher
-from rocm_boost.dispatch.site import Host, Site
+from rocm_boost.dispatch.site import Site
 from rocm_boost.hosts._common import sdpa_site
 from rocm_boost.patching.swaps import Moved, Swaps, expect_function, find
 
@@ -45,5 +45,3 @@ DIRECT = sdpa_site(
     "diffusers.models.attention_processor",
     further_modules=r"diffusers\.(models|pipelines)\.(?!attention_dispatch$).+",
 )
-
-HOST = Host("diffusers", "Diffusers", ("0.35.0", "0.43.0"), (DISPATCH, DIRECT))

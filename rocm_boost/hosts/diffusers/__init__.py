@@ -1,0 +1,6 @@
+"""Hugging Face Diffusers."""
+
+from rocm_boost.dispatch.site import Host
+from rocm_boost.hosts.diffusers import attention
+
+HOST = Host("diffusers", "Diffusers", ("0.35.0", "0.43.0"), (attention.DISPATCH, attention.DIRECT))
