@@ -1,0 +1,1 @@
+"""Dequantising a GGUF tensor, perhaps with a cast to another dtype."""
