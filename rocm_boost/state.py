@@ -78,6 +78,10 @@ class Process:
         """Why fused backends fail, by card and by whether flash and efficient were on."""
         self.first_fits: dict[tuple[Device, int], bool] = {}
         """By card and bytes: whether the first call of that size fitted in memory."""
+        self.did_not_fit: set[Hashable] = set()
+        """The signatures of convolutions whose stock call has run out of memory."""
+        self.overseen: dict[Hashable, int] = {}
+        """How many stock calls of a class and size have been timed at their full size."""
 
         self.thread = Thread()
         self.side_streams: dict[int, object] = {}
@@ -85,6 +89,8 @@ class Process:
         self.trial_seconds = 0.0
         self.warm_up_seconds: defaultdict[str, float] = defaultdict(float)
         """The part of `trial_seconds` that each site has spent in warm-ups for graphs."""
+        self.sample_seconds = 0.0
+        """What trials on samples have cost. They have a limit of their own."""
         self.trial_pauses: list[str] = []
         self.trial_waits: defaultdict[Key, TrialWait] = defaultdict(TrialWait)
 
@@ -99,6 +105,8 @@ class Process:
         self.triton_failure = None
         self.launch_failures.clear()
         self.first_fits.clear()
+        self.did_not_fit.clear()
+        self.overseen.clear()
         self.logged.clear()
         for tally in self.tallies.values():  # In place, since plans hold them.
             vars(tally).update(vars(Tally()))
@@ -106,7 +114,7 @@ class Process:
     def forget(self) -> None:
         """Know no more than a new process does."""
         self.forget_outcomes()
-        self.trial_seconds = 0.0
+        self.trial_seconds = self.sample_seconds = 0.0
         self.warm_up_seconds.clear()
         self.replays_prompts = False
         for found in (self.devices, self.versions, self.failed_imports, self.stores):
@@ -116,7 +124,7 @@ class Process:
     def after_fork(self) -> None:
         # The threads that held these locks do not exist in the child.
         self.lock, self.trial_lock = threading.RLock(), threading.Lock()
-        self.trial_seconds = 0.0
+        self.trial_seconds = self.sample_seconds = 0.0
         self.warm_up_seconds.clear()
         for tally in self.tallies.values():
             tally.calls = 0

@@ -16,7 +16,7 @@ from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.runner import CandidateRunner
 from rocm_boost.dispatch.stored import Found, StoredResults
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, pending, signals, toolchain, verdict
+from rocm_boost.tuning import conditions, oversight, pending, signals, toolchain, verdict
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result
 from rocm_boost.tuning.trial_call import Runner, run_stock
@@ -46,10 +46,10 @@ class Decision:
         self._found = Found(None, None, None)
 
         admitted = [each for each in patches if self._ask(each, PatchAtSite.admits)]
-        repairs = [each for each in admitted if each.patch.repair]
+        repairs = [each for each in admitted if each.is_repair_on(spec.device)]
         forced = self._first(repairs, PatchAtSite.forced)
         self._repair = forced or self._first(repairs, PatchAtSite.shipped)
-        speed_ups = [each for each in admitted if not each.patch.repair]
+        speed_ups = [each for each in admitted if each not in repairs]
         # Under a repair, a speed-up that calls the host's kernel would meet the fault.
         self._speed_ups = [p for p in speed_ups if p.patch.own_kernel or not self._repair]
         self._explain([p for p in speed_ups if p not in self._speed_ups], self._repair)
@@ -57,7 +57,7 @@ class Decision:
     def plan(self) -> Runner | None:
         """`ROCM_BOOST_ENABLE`, else a stored result, else a trial, else the shipped rule."""
         candidate, contest = self._choose()
-        plan = self.plan_for(candidate)
+        plan = self.plan_for(candidate) or self._overseen_stock()
         return pending.PendingTrial(contest, plan, self._decide_again).run if contest else plan
 
     def settle(self, template: Call) -> bool:
@@ -164,7 +164,19 @@ class Decision:
 
     def _decide_again(self) -> Runner | None:
         self._forget_plans()
-        return self.plan_for(self._choose()[0])
+        return self.plan_for(self._choose()[0]) or self._overseen_stock()
+
+    def _overseen_stock(self) -> Runner | None:
+        """For a stock call that has won only on a sample, and may be far slower at this size."""
+        spec, result = self._spec, self._found.result
+        if not (spec.is_sampled and result and result.choice == STOCK) or spec.replayed:
+            return None
+        usable = {c for each in self._speed_ups for c in each.candidates(spec)}
+        runner_up = oversight.runner_up(result, usable.__contains__)
+        if not (runner_up and conditions.are_on(spec.device)):
+            return None
+        watch = oversight.Oversight(spec, result, runner_up, self._prepare, self._forget_plans)
+        return watch.run if watch.is_due else None
 
     def _settled(
         self, candidate: Candidate | None, unmeasured: str = ""
@@ -199,7 +211,8 @@ class Decision:
 
     def _why_no_trial(self, contest: Contest | None, result: Result | None) -> str | None:
         device = self._spec.device
-        if result and result.choice and not (contest and contest.is_open(result)):
+        is_open = contest and result and contest.is_open(result)
+        if result and result.choice and (not is_open or pending.is_given_up(result.key)):
             return f"it was measured here: {verdict.describe(result)}"
         if contest is None:
             return "no result covers it, and no trial would"

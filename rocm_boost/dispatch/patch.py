@@ -95,13 +95,15 @@ class Patch:
     examples: tuple[Example, ...] = ()
     repair: bool = False
     """It mends wrong output, so timing never decides whether it runs."""
+    repairs_its_gate: bool = False
+    """A speed-up that is a repair on the cards of its gate, where the stock call can crash."""
     rescue: bool = False
     """A repair for what would raise, not for wrong output. `ROCM_BOOST_ENABLE=all` omits it."""
     own_kernel: bool = False
     """It never calls the host's kernel. So it may run in a repair's place, and its first call,
     which may compile, never comes during graph capture."""
     linear_memory: bool = False
-    """It never holds a whole score matrix, so it can stand in where that does not fit."""
+    """It needs no score matrix or workspace, so it can stand in where that does not fit."""
     survives_disable_all: bool = False
     """`ROCM_BOOST_DISABLE=all` depends on it, so only its own name switches it off."""
     gate: frozenset[str] | None = None

@@ -9,6 +9,7 @@ from rocm_boost.dispatch.call import Spec
 from rocm_boost.dispatch.patch import Implementation, Objection, Patch, Values
 from rocm_boost.dispatch.site import Site, no_objection
 from rocm_boost.hardware import architectures
+from rocm_boost.hardware.devices import Device
 from rocm_boost.state import Tally, process
 from rocm_boost.tuning.results import Candidate
 from rocm_boost.tuning.trial_call import Runner
@@ -45,12 +46,16 @@ class PatchAtSite:
         has_users_tile = any(p.tile and p.name in self.user_values for p in self.patch.parameters)
         return self.implementation.upstream is not no_objection and not has_users_tile
 
+    def is_repair_on(self, device: Device) -> bool:
+        is_needed = self.patch.repairs_its_gate and (self.is_enabled or device.arch in self.gate)
+        return self.patch.repair or is_needed
+
     def admits(self, spec: Spec) -> bool:
         """The kill switch, the safety guard, and the limits that the user set."""
         if self.is_disabled or self.name in process.settings.bad_tiles:
             return False
         # A repair goes on after a failure, or every later call would meet the faulty kernel.
-        if self.tally.failure and not self.patch.repair:
+        if self.tally.failure and not self.is_repair_on(spec.device):
             return False
         objection = self._objection(spec)
         if objection:
@@ -128,7 +133,7 @@ class PatchAtSite:
 
     def fail(self, cause: str) -> None:
         self.tally.failure = cause
-        outcome = "instead" if self.patch.repair else "from here on"
+        outcome = "instead" if self.patch.repair or self.patch.repairs_its_gate else "from here on"
         if self.patch.mends_output:
             outcome += ", and its output may be wrong"
         log.warn_once(

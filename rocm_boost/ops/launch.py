@@ -136,13 +136,14 @@ def _read(settings: Hashable, tensors: Sequence[Tensor | None]) -> tuple[Hashabl
     return tuple(key), addresses
 
 
-def check_operands(**operands: Tensor | None) -> None:
-    """Require one 16-bit dtype, one device that can run Triton, and no need for gradients."""
+def check_operands(dtypes: Sequence[torch.dtype] = DTYPES, /, **operands: Tensor | None) -> None:
+    """Require one of these dtypes, one device that can run Triton, and no need for gradients."""
     lead_name, lead = next(iter(operands.items()))
     assert lead is not None
     dtype, device = lead.dtype, lead.device
-    if dtype not in DTYPES:
-        raise ValueError(f"{lead_name} must be float16 or bfloat16, not {dtype}")
+    if dtype not in dtypes:
+        names = " or ".join(str(each).removeprefix("torch.") for each in dtypes)
+        raise ValueError(f"{lead_name} must be {names}, not {dtype}")
     for name, tensor in operands.items():
         if tensor is None:
             continue

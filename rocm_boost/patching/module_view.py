@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from rocm_boost.patching.swaps import MARK
@@ -51,3 +52,17 @@ def module_view(
             return dir(real)
 
     return ModuleView(real.__name__)
+
+
+def with_global(function: Any, name: str, view: ModuleType) -> Callable[..., Any]:
+    """A copy of the function, with its own code, that reads `view` where it says `name`."""
+    # It stays after an undo, for whoever still holds the copy.
+    alias = f"_rocm_boost_{name}{function.__name__}"
+    function.__globals__[alias] = view
+    code = function.__code__
+    code = code.replace(co_names=tuple(alias if each == name else each for each in code.co_names))
+    copy = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)

@@ -125,6 +125,24 @@ class _Swap(NamedTuple):
         return present is old or present is new
 
 
+class Attribute(NamedTuple):
+    """A plain replacement, for a site that every GPU program gets, and so must not load wrapt."""
+
+    owner: object
+    name: str
+    stock: object
+    ours: object
+
+    def apply(self) -> None:
+        if vars(self.owner).get(self.name) is self.stock:
+            setattr(self.owner, self.name, self.ours)
+
+    def undo(self) -> bool:
+        if vars(self.owner).get(self.name) is self.ours:
+            setattr(self.owner, self.name, self.stock)
+        return vars(self.owner).get(self.name) is self.stock
+
+
 class Swaps:
     """The changes to one module at one site. The host changes only in `apply`."""
 

@@ -162,6 +162,7 @@ def _at_load_time(patch: Patch, gpu: Device) -> Verdict:
 
 def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
     patch, arch = at_site.patch, gpu.arch or gpu.name
+    is_repair = at_site.is_repair_on(gpu)
     if tuned := _tuned_by_host(at_site, arch):
         verdict = Verdict(State.UPSTREAM, tuned)
     elif at_site.is_enabled:
@@ -169,14 +170,14 @@ def _on_card(at_site: PatchAtSite, gpu: Device) -> Verdict:
     elif patch.rescue and gpu.arch:
         verdict = Verdict(State.ON, "if attention cannot launch or fit")
     elif gpu.arch in at_site.gate:
-        rule = "known fault on" if patch.repair else "shipped rule for"
+        rule = "known fault on" if is_repair else "shipped rule for"
         verdict = Verdict(State.ON, f"{rule} {arch}")
     elif patch.repair:
         verdict = Verdict(State.OFF, f"needed only on {architectures.describe(at_site.gate)}")
     else:
         verdict = Verdict(State.TRIAL, f"no shipped rule for {arch}")
     verdict = at_site.implementation.predict(at_site.site, arch, verdict) or verdict
-    if patch.repair or verdict.state is State.OFF or (at_site.is_enabled and not tuned):
+    if is_repair or verdict.state is State.OFF or (at_site.is_enabled and not tuned):
         return verdict
     if registry.is_batch_invariant():  # No trial runs, and stored results are unused.
         unmeasured = Verdict(State.OFF, "nothing is measured in the host's batch-invariant mode")

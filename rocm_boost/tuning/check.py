@@ -31,13 +31,13 @@ class Checker:
         self._contest, self.witness = contest, witness
         self.record = record
 
-    def live_case(self, call: TrialCall) -> Case | None:
+    def live_case(self, call: TrialCall, spec: TrialSpec | None = None) -> Case | None:
         """None for a warm-up's zeros or garbage, on which a wrong kernel looks right."""
         from rocm_boost.ops import compare
 
         if not all(compare.is_informative(tensor) for tensor in call.inputs()):
             return None
-        return self._case(self._contest.spec, call)
+        return self._case(spec or self._contest.spec, call)
 
     def seeded_case(self, spec: TrialSpec, call: TrialCall) -> Case:
         if case := self._case(spec, call):

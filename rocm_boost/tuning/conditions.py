@@ -21,6 +21,7 @@ DEFAULT_ARCHS = architectures.RDNA3_PLUS | {"gfx1250"}
 SECONDS = 10.0
 TOTAL_SECONDS = 60.0
 _WARM_UP_SHARE = 0.5
+_SAMPLE_SHARE = 0.25
 _PATIENCE = 3 * SECONDS
 _COMPARISON_BYTES = 64 * 2**20
 
@@ -55,15 +56,24 @@ def seconds_per_trial() -> float:
     return _limit("seconds", SECONDS)
 
 
-def time_is_left(site: str = "") -> bool:
-    """A graph keeps its choice for good, so in its warm-up each site has time of its own."""
+def time_is_left(site: str = "", *, is_sampled: bool = False, beyond: float = 0.0) -> bool:
+    """A graph keeps its choice for good, so in its warm-up each site has time of its own.
+
+    So have trials on samples: a VAE runs last, when the denoiser may have spent all the rest.
+    `beyond` is time that is spent, and not counted yet.
+    """
     total = _limit("total_seconds", TOTAL_SECONDS)
     if process.thread.is_warming_up:
-        return process.warm_up_seconds[site] < total * _WARM_UP_SHARE
-    return process.trial_seconds - sum(process.warm_up_seconds.values()) < total
+        return process.warm_up_seconds[site] + beyond < total * _WARM_UP_SHARE
+    if is_sampled:
+        return process.sample_seconds + beyond < total * _SAMPLE_SHARE
+    return process.trial_seconds + beyond - sum(process.warm_up_seconds.values()) < total
 
 
-def spend(seconds: float, site: str = "") -> None:
+def spend(seconds: float, site: str = "", *, is_sampled: bool = False) -> None:
+    if is_sampled and not process.thread.is_warming_up:
+        process.sample_seconds += seconds
+        return
     process.trial_seconds += seconds
     if process.thread.is_warming_up:
         process.warm_up_seconds[site] += seconds

@@ -118,12 +118,8 @@ class Heat:
 
         try:
             samplers = {lane: sampler(lane) for lane in dict.fromkeys((*rivals.values(), *rivals))}
-            race = Race(rivals)
-            race.run(
-                samplers,
-                lambda lane: checker.witness.note(lane.candidate),
-                conditions.seconds_per_trial(),
-            )
+            race, limit = self._new_race(rivals)
+            race.run(samplers, lambda lane: checker.witness.note(lane.candidate), limit)
         except Exception as error:
             if checker.witness.running == STOCK:
                 raise
@@ -132,6 +128,10 @@ class Heat:
         checker.witness.note(STOCK)
         self._is_conclusive &= race.is_conclusive
         return race
+
+    def _new_race(self, rivals: Mapping[Lane, Lane]) -> tuple[Race[Lane], float]:
+        """And the seconds after which noise prolongs it no further."""
+        return Race(rivals), conditions.seconds_per_trial()
 
     def _bound(self, winner: Candidate, incumbent: Candidate) -> bool:
         """Keep the winner from the side of its class where it is slower.

@@ -62,7 +62,9 @@ class PendingTrial:
         wait = self._wait
         try:
             trial.run(self._contest, call, is_live=is_live)
-            wait.until = timer.clock() + REST_SECONDS
+            # Classes that share their time are many, and each must get a first trial.
+            is_its_only = self._contest.spec.is_sampled and not process.settings.tuning
+            wait.until = math.inf if is_its_only else timer.clock() + REST_SECONDS
             return None
         except conditions.Postponed as error:
             wait.postponements += 1

@@ -19,6 +19,7 @@ Lane = TypeVar("Lane", bound=Hashable)
 
 MIN_SECONDS = 0.6
 """Longer than most bursts of other work. A race inside one burst could look calm throughout."""
+_BRIEF_SHARE = 0.25
 _MAX_SECONDS = 3.0
 _MAX_ROUNDS = 200
 _SAMPLE_SECONDS = 0.003  # Shorter samples measure mostly the wait for the GPU.
@@ -40,9 +41,15 @@ def fewest_rounds(seconds: float) -> int:
 
 
 class Race(Generic[Lane]):
-    def __init__(self, rivals: Mapping[Lane, Lane]) -> None:
-        """`rivals` says what each challenger is compared with."""
-        self._rivals = rivals
+    def __init__(
+        self, rivals: Mapping[Lane, Lane], *, is_brief: bool = False, growth: float = 1.0
+    ) -> None:
+        """`rivals` says what each challenger is compared with.
+
+        `growth` is how many times more work the program's call has than the one that is timed.
+        """
+        self._rivals, self._growth = rivals, growth
+        self._min_seconds = MIN_SECONDS * (_BRIEF_SHARE if is_brief else 1)
         self._samples: dict[Lane, list[Sample]] = {lane: [] for lane in (*rivals.values(), *rivals)}
 
     def run(
@@ -91,7 +98,7 @@ class Race(Generic[Lane]):
             min(sample.python_seconds for sample in self._samples[lane])
             for lane in (challenger, rival)
         )
-        return (ours - theirs) / self.seconds(rival)
+        return (ours - theirs) / (self.seconds(rival) * self._growth)
 
     def _was_quiet(self) -> bool:
         """Whether nothing else seems to have used the GPU meanwhile."""
@@ -115,7 +122,7 @@ class Race(Generic[Lane]):
     def _is_enough(self, rounds: int, seconds: float, limit: float, call_seconds: float) -> bool:
         if self._is_landslide():
             return True
-        if seconds < MIN_SECONDS or rounds < fewest_rounds(call_seconds):
+        if seconds < self._min_seconds or rounds < fewest_rounds(call_seconds):
             return False
         if self._was_quiet() or seconds >= limit:
             return True

@@ -8,13 +8,13 @@ import dataclasses
 from rocm_boost import log
 from rocm_boost.hardware import devices
 from rocm_boost.state import process
-from rocm_boost.tuning import conditions, crashes, results, store, timer, verdict
+from rocm_boost.tuning import conditions, crashes, results, sampled, store, timer, verdict
 from rocm_boost.tuning.check import Checker
 from rocm_boost.tuning.conditions import OutOfTime, Postponed
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.heat import Heat
 from rocm_boost.tuning.results import STOCK, Result, Timing
-from rocm_boost.tuning.trial_call import TrialCall
+from rocm_boost.tuning.trial_call import TrialCall, TrialSpec
 
 _WORTH_A_WORD = 2.0
 """Seconds. A trial that takes longer says why the program has paused."""
@@ -29,9 +29,11 @@ def run(contest: Contest, call: TrialCall, *, is_live: bool) -> None:
     # Checking a slice is quick and saves the program, so no budget or lock stops it.
     take_slice = call.slice_under_repair if contest.repaired else call.slice_if_oversized
     part = take_slice(devices.free_memory(device.index)) if contest.linear_memory else None
-    if part is None and not conditions.time_is_left(contest.key.site):
+    spec = contest.spec
+    if part is None and not conditions.time_is_left(contest.key.site, is_sampled=spec.is_sampled):
         raise OutOfTime("this process has spent its time for trials")
-    if part is None and not conditions.has_room_for(contest.spec, copies=2):
+    timed = spec.sample(devices.free_memory(device.index)) if spec.is_sampled else spec
+    if part is None and not conditions.has_room_for(timed, copies=2):
         raise Postponed("the race would not fit in memory")
     with conditions.turn_on(device, contest.key.site) as alone:
         kept.refresh()
@@ -46,25 +48,35 @@ def run(contest: Contest, call: TrialCall, *, is_live: bool) -> None:
         # The holder of the card's lock would take a second process's record for a crash.
         watch = crashes.watched(before.key) if alone else contextlib.nullcontext(crashes.Witness())
         with watch as witness:
-            _find_out(contest, Checker(contest, before, witness), call, part, is_live=is_live)
+            checker = Checker(contest, before, witness)
+            _find_out(contest, checker, call, part, timed, is_live=is_live)
 
 
 def _find_out(
-    contest: Contest, checker: Checker, call: TrialCall, part: TrialCall | None, *, is_live: bool
+    contest: Contest,
+    checker: Checker,
+    call: TrialCall,
+    part: TrialCall | None,
+    timed: TrialSpec,
+    *,
+    is_live: bool,
 ) -> None:
-    before, start = checker.record, timer.clock()
+    before, start, saved = checker.record, timer.clock(), 0.0
     try:
         if part is not None:
             found = _first_right(contest, checker, part, is_live=is_live)
         else:
-            found = _race(contest, checker, call, is_live=is_live)
+            found = _race(contest, checker, call, timed, is_live=is_live)
+        if timed.is_sampled and is_live and before.choice is None:
+            # Where the stock call is very slow, a trial costs the program less than nothing.
+            saved = sampled.seconds_saved(found, contest.spec, timed)
     except BaseException:
         if checker.record.dropped != before.dropped:
             _store(before.noting(*checker.record.dropped.values()), before)
         raise
     finally:
         seconds = timer.clock() - start
-        conditions.spend(seconds, contest.key.site)
+        conditions.spend(max(seconds - saved, 0), contest.key.site, is_sampled=timed.is_sampled)
     found = dataclasses.replace(
         found,
         example=found.example or contest.spec.example,
@@ -88,12 +100,19 @@ def _store(found: Result, before: Result) -> None:
     kept.put(dataclasses.replace(found.noting(*bans), unannounced=latest.unannounced))
 
 
-def _race(contest: Contest, checker: Checker, call: TrialCall, *, is_live: bool) -> Result:
-    found = Heat(contest, checker, call).run(is_live=is_live)
+def _race(
+    contest: Contest, checker: Checker, call: TrialCall, timed: TrialSpec, *, is_live: bool
+) -> Result:
+    def heat() -> Heat:
+        if timed.is_sampled:
+            return sampled.SampledHeat(contest, checker, call, timed)
+        return Heat(contest, checker, call)
+
+    found = heat().run(is_live=is_live)
     for _ in range(verdict.MAX_NOISY_RACES if process.settings.tuning else 0):
         if found.noisy_races:  # `tune` may make each call only once.
             checker.record = dataclasses.replace(found, tuned=True)
-            found = Heat(contest, checker, call).run(is_live=is_live)
+            found = heat().run(is_live=is_live)
     return found
 
 

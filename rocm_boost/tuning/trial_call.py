@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rocm_boost.hardware.devices import Device
 
@@ -20,6 +20,9 @@ Runner = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class TrialSpec(abc.ABC):
+    is_sampled: ClassVar[bool] = False
+    """Its stock call can cost far too much to race, so trials use `sample`."""
+
     device: Device
     _: KW_ONLY
     replayed: bool = False
@@ -57,6 +60,10 @@ class TrialSpec(abc.ABC):
         """
         return ()
 
+    def sample(self, free_bytes: int) -> TrialSpec:
+        """The same call, cut down to what fills the GPU and surely fits."""
+        return self
+
     def resized(self, name: str, value: int) -> TrialSpec:
         """With another value for one of `sizes`."""
         changes: dict[str, Any] = {name: value}
@@ -81,6 +88,10 @@ class TrialCall:
 
         This call's own tensors may hold anything, since only their layout is read.
         """
+        raise NotImplementedError
+
+    def cropped(self, sizes: Mapping[str, int]) -> TrialCall:
+        """A part of this call's own data, at the `seeded_sizes` of its spec's sample."""
         raise NotImplementedError
 
     def exact(self) -> Tensor | None:

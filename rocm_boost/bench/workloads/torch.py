@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from rocm_boost.bench.workloads import Job, reference
+from rocm_boost.bench.workloads import Job, convolutions, reference
 from rocm_boost.bench.workloads.inputs import Inputs
 
-__all__ = ["sdpa"]
+__all__ = ["conv3d", "sdpa"]
 
 
 def sdpa(inputs: Inputs, *, tokens: int, heads: int, head_dim: int) -> Job:
@@ -17,3 +17,10 @@ def sdpa(inputs: Inputs, *, tokens: int, heads: int, head_dim: int) -> Job:
         lambda: torch.nn.functional.scaled_dot_product_attention(query, key, value),
         lambda: reference.batch_attention(*tensors).transpose(1, 2),
     )
+
+
+def conv3d(inputs: Inputs, *, channels: int, frames: int, height: int, width: int) -> Job:
+    """On an input that is padded already, as ComfyUI's causal layers make it."""
+    layer = convolutions.with_weights(inputs, torch.nn.Conv3d(channels, channels, 3, device="meta"))
+    x = inputs.normal(1, channels, frames + 2, height + 2, width + 2)
+    return Job(lambda: layer(x), lambda: convolutions.reference(x, layer))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
+
 import torch
 from torch import Tensor
 
-from rocm_boost.bench.workloads import Job, reference, require
+from rocm_boost.bench.workloads import Job, convolutions, reference, require
 from rocm_boost.bench.workloads.inputs import Inputs
 
-__all__ = ["attention", "vision_attention"]
+__all__ = ["attention", "patch_embedding", "vision_attention"]
 
 
 def attention(
@@ -61,3 +63,19 @@ def vision_attention(inputs: Inputs, *, tokens: int, heads: int = 16, head_dim: 
         return reference.project(layer.proj, attended.flatten(1))
 
     return Job(lambda: layer(x, cu_seqlens=bounds, position_embeddings=(cos, sin)), expected)
+
+
+def patch_embedding(inputs: Inputs, *, patches: int, width: int) -> Job:
+    """The first layer of Qwen3-VL's vision tower."""
+    host = require("transformers.models.qwen3_vl.modeling_qwen3_vl", "Qwen3VLVisionPatchEmbed")
+    config = SimpleNamespace(patch_size=16, temporal_patch_size=2, in_channels=3, hidden_size=width)
+    with torch.device("meta"):
+        layer = host.Qwen3VLVisionPatchEmbed(config)
+    convolutions.with_weights(inputs, layer.proj)
+    pixels = inputs.normal(patches, 3, 2, 16, 16)
+    return Job(
+        lambda: layer(pixels.flatten(1)),
+        lambda: (
+            pixels.flatten(1).double() @ layer.proj.weight.flatten(1).double().T + layer.proj.bias
+        ),
+    )

@@ -1,0 +1,60 @@
+"""From an eager 3-D convolution to the dispatcher."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+
+from rocm_boost.calls.conv.call import Conv3dCall
+from rocm_boost.dispatch.dispatcher import Dispatcher
+from rocm_boost.hardware import devices
+from rocm_boost.state import process
+from rocm_boost.tuning.trial_call import Runner
+
+_MAX_REMEMBERED = 4096
+
+
+class _Thread(threading.local):
+    is_in_decided_call = False
+    """A layer's site has left this convolution stock, so torch's site must not decide again."""
+
+
+thread = _Thread()
+
+
+def run(dispatcher: Dispatcher, call: Conv3dCall, stock: Callable[[], Tensor]) -> Tensor:
+    """Make the call. If it runs out of memory, a patch that needs less may make it instead."""
+    signature = call.signature()
+    if signature in process.did_not_fit and (rescue := _rescue(dispatcher, call, signature)):
+        return rescue(call)  # type: ignore[no-any-return]
+    plan = dispatcher.plan_for(call, signature)
+    try:
+        return plan(call) if plan else _as_decided(stock)
+    except Exception as error:
+        if not (
+            devices.is_out_of_memory(error) and (rescue := _rescue(dispatcher, call, signature))
+        ):
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold the padded input.
+    if len(process.did_not_fit) >= _MAX_REMEMBERED:
+        process.did_not_fit.clear()
+    process.did_not_fit.add(signature)  # Running out again would empty torch's allocator each time.
+    return rescue(call)  # type: ignore[no-any-return]
+
+
+def _rescue(dispatcher: Dispatcher, call: Conv3dCall, signature: Hashable) -> Runner | None:
+    call.oversized = True
+    plan = dispatcher.plan_for(call, (signature, "oversized"))
+    call.oversized = plan is not None
+    return plan
+
+
+def _as_decided(stock: Callable[[], Tensor]) -> Tensor:
+    before, thread.is_in_decided_call = thread.is_in_decided_call, True
+    try:
+        return stock()
+    finally:
+        thread.is_in_decided_call = before
