@@ -161,7 +161,7 @@ def conv_kernel(
         down = step % STEPS // ROW_STEPS * DILATION[1]
         along = step % ROW_STEPS * DILATION[2] if ROW_STEPS > 1 else 0
         tile = x + (
-            (first_frame + tap * DILATION[0]) * x_frame * ALIGN
+            (first_frame + tap * DILATION[0]).to(tl.int64) * x_frame * ALIGN
             + first_channel.to(tl.int64) * x_channel
             + tl.cast(down, tl.int64) * x_row
             + along * x_column
