@@ -91,6 +91,7 @@ class Process:
         """The part of `trial_seconds` that each site has spent in warm-ups for graphs."""
         self.sample_seconds = 0.0
         """What trials on samples have cost. They have a limit of their own."""
+        self.next_sample_seconds = 0.0
         self.trial_pauses: list[str] = []
         self.trial_waits: defaultdict[Key, TrialWait] = defaultdict(TrialWait)
 
@@ -114,7 +115,7 @@ class Process:
     def forget(self) -> None:
         """Know no more than a new process does."""
         self.forget_outcomes()
-        self.trial_seconds = self.sample_seconds = 0.0
+        self.trial_seconds = self.sample_seconds = self.next_sample_seconds = 0.0
         self.warm_up_seconds.clear()
         self.replays_prompts = False
         for found in (self.devices, self.versions, self.failed_imports, self.stores):

@@ -35,7 +35,7 @@ def conv3d_by_taps(
         for number, (tap, source) in enumerate(taps.items(), 1):
             images = frames[source::step][:count].flatten(0, 1).contiguous()
             part = torch.conv2d(images, kernels[tap], None, stride, padding, dilation)
-            part = part.unflatten(0, (count, -1))
+            part = torch.unflatten(part, 0, (count, -1))
             total = torch.add(part, total, out=target if number == len(taps) else None)
     return out
 

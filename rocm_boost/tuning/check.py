@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rocm_boost import log
 from rocm_boost.hardware import devices
-from rocm_boost.tuning import results, signals, toolchain
+from rocm_boost.tuning import results, signals, timer, toolchain
 from rocm_boost.tuning.conditions import Postponed
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.crashes import Witness
@@ -30,6 +30,8 @@ class Checker:
     def __init__(self, contest: Contest, record: Result, witness: Witness) -> None:
         self._contest, self.witness = contest, witness
         self.record = record
+        self.checking_seconds = 0.0
+        """Mostly the compiler's."""
 
     def live_case(self, call: TrialCall, spec: TrialSpec | None = None) -> Case | None:
         """None for a warm-up's zeros or garbage, on which a wrong kernel looks right."""
@@ -54,6 +56,7 @@ class Checker:
         from rocm_boost.ops import compare
 
         self.witness.note(candidate, is_first_run=True)
+        start = timer.clock()
         try:
             is_right = all(
                 compare.agrees(
@@ -67,6 +70,7 @@ class Checker:
             return False
         finally:
             self.witness.note(STOCK)
+            self.checking_seconds += timer.clock() - start
         if not is_right:
             self._drop(candidate, results.WRONG, "its output differs", is_routine=True)
         elif candidate in self.record.dropped:  # `tune` has given a failed one another try.

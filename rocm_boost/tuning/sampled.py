@@ -123,6 +123,16 @@ class SampledHeat(Heat):
         return race, _FIRST_RACE_SECONDS if self._is_brief else _LATER_RACE_SECONDS
 
 
+def can_start(site: str) -> bool:
+    """A library's search for a kernel cannot be cut short, so there must be time for another."""
+    return conditions.time_is_left(site, is_sampled=True, beyond=process.next_sample_seconds)
+
+
+def expect(seconds: float) -> None:
+    """Note what a trial cost without compiling, which the next one may not need."""
+    process.next_sample_seconds = max(seconds, 0)
+
+
 def seconds_saved(result: Result, spec: TrialSpec, sample: TrialSpec) -> float:
     """What the choice saves on the one call that set its trial off, going by the sample."""
     stock, chosen = result.ms(STOCK), result.ms(result.choice)

@@ -30,7 +30,11 @@ def run(contest: Contest, call: TrialCall, *, is_live: bool) -> None:
     take_slice = call.slice_under_repair if contest.repaired else call.slice_if_oversized
     part = take_slice(devices.free_memory(device.index)) if contest.linear_memory else None
     spec = contest.spec
-    if part is None and not conditions.time_is_left(contest.key.site, is_sampled=spec.is_sampled):
+    if part is None and not (
+        sampled.can_start(contest.key.site)
+        if spec.is_sampled
+        else conditions.time_is_left(contest.key.site)
+    ):
         raise OutOfTime("this process has spent its time for trials")
     timed = spec.sample(devices.free_memory(device.index)) if spec.is_sampled else spec
     if part is None and not conditions.has_room_for(timed, copies=2):
@@ -77,6 +81,8 @@ def _find_out(
     finally:
         seconds = timer.clock() - start
         conditions.spend(max(seconds - saved, 0), contest.key.site, is_sampled=timed.is_sampled)
+        if timed.is_sampled:
+            sampled.expect(seconds - saved - checker.checking_seconds)
     found = dataclasses.replace(
         found,
         example=found.example or contest.spec.example,
