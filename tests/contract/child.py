@@ -17,6 +17,8 @@ if sys.argv[1] == "torch-first":  # Before the helpers, which import parts of th
     importlib.import_module("torch")
 
 import rocm_boost
+from rocm_boost import registry
+from rocm_boost.bench import workloads
 from rocm_boost.patches import PATCHES
 from rocm_boost.state import process
 from tests.contract import subjects
@@ -34,11 +36,12 @@ def import_something_else():
 
 
 def calls_at_own_site(patch, example):
-    """`torch.sdpa` would hide a host's site that has stopped working."""
-    at_torch = process.tally(patch.name, "torch.sdpa").calls
-    return (
-        at_torch if example.workload.startswith("torch:") else process.calls(patch.name) - at_torch
-    )
+    """torch's sites would hide a host's site that has stopped working."""
+    sites = registry.sites_of(patch)
+    at_torch = sum(process.tally(patch.name, site.name).calls for site in sites if site.catch_all)
+    host = workloads.host_of(example.workload)
+    has_own = any(site.host == host and not site.catch_all for site in sites)
+    return process.calls(patch.name) - at_torch if has_own else at_torch
 
 
 def observe(patch, examples):

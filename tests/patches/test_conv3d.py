@@ -263,7 +263,7 @@ def test_the_kill_switch_restores_torch():
 @pytest.mark.parametrize("site", [TORCH, CAUSAL])
 def test_one_compiled_graph_serves_every_size_and_obeys_the_kill_switch(device, layer, site):
     plain = as_module(torch.nn.Conv3d, layer.weight, layer.bias, padding=1)
-    model = (lambda x: layer(x, x[:, :, :1])) if site == CAUSAL else (lambda x: plain(x))
+    model = (lambda x: layer(x, x[:, :, :1])) if site == CAUSAL else plain
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with enabled():
@@ -287,3 +287,21 @@ def test_an_exported_program_holds_nothing_of_ours(tensors, layer, strict):
         program = torch.export.export(layer, tuple(tensors[:1]), strict=strict)
     assert "rocm_boost" not in program.graph_module.code
     assert_close(program.module()(tensors[0]), causal_answer(layer, tensors[0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@torch.no_grad()
+def test_a_whole_decode_is_as_near_float64_as_stocks(dtype):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = torch.nn.Module.to(wan.AutoencoderKLWan(), dtype)
+        latents = torch.randn(1, 16, 3, 16, 16, dtype=dtype)
+    outputs = [model.decode(latents).sample]
+    for method in ("triton", "conv2d"):
+        with enabled(method):
+            outputs.append(model.decode(latents).sample)
+            assert calls()[CAUSAL] > 90
+    expected = model.double().decode(latents.double()).sample
+    stock, *ours = (error_of(output, expected) for output in outputs)
+    assert max(ours) < max(2 * stock, 1e-4), (stock, ours)

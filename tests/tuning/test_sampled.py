@@ -211,7 +211,7 @@ def test_compiled_code_makes_the_same_choice(card, is_faster):
         return graph
 
     with boosted():
-        output = torch.compile(lambda x: layer(x), backend=backend, fullgraph=True)(x)
+        output = torch.compile(layer, backend=backend, fullgraph=True)(x)
         assert process.calls("conv3d") == is_faster
     assert ("routed_conv3d" in graphs[0]) == is_faster
     assert error_of(output, exact(x, layer.weight, layer.bias)) < 1e-5

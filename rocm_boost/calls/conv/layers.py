@@ -24,7 +24,9 @@ def is_plain(layer: Any, x: object, cached: object) -> bool:
         return False
     if layer.groups != 1 or layer.padding != (0, 0, 0) or layer.padding_mode != "zeros":
         return False
-    return "_conv_forward" not in layer.__dict__ and _is_unpatched(type(layer))
+    # A parametrised weight is computed each time that it is read.
+    is_own = "weight" in layer._parameters and "_conv_forward" not in layer.__dict__
+    return is_own and _is_unpatched(type(layer))
 
 
 @context.traced_as_constant
