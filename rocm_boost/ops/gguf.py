@@ -10,7 +10,6 @@ from rocm_boost.ops.gguf_kernel import gguf_kernel
 from rocm_boost.ops.launch import Launch, LaunchCache
 
 _GROUPS, _WARPS = 256, 4
-_WORDS = {2: torch.uint16, 4: torch.int32}
 
 _launches = LaunchCache()
 
@@ -20,10 +19,10 @@ def dequantize(data: Tensor, quant_type: str, dtype: torch.dtype) -> Tensor:
     block = FORMATS[quant_type]
     *leading, nbytes = data.shape
     out = data.new_empty((*leading, nbytes // block.nbytes * block.values), dtype=dtype)
-    tensors = (data.view(_WORDS[block.alignment]), out)
+    tensors = (data, out)
     if not _launches.repeat(quant_type, tensors):
         groups = out.numel() // GROUP
-        constants = (quant_type, block.values, block.nbytes // block.alignment, _GROUPS)
+        constants = (quant_type, block.values, block.nbytes, block.alignment, _GROUPS)
         options = {"num_warps": _WARPS, "enable_fp_fusion": False}
         launch = Launch(gguf_kernel, -(-groups // _GROUPS), (*tensors, groups, *constants), options)
         _launches.run([launch], quant_type, tensors)

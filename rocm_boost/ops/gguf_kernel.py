@@ -150,9 +150,12 @@ def gguf_kernel(
     groups: tl.int64,  # Of eight values.
     TYPE: tl.constexpr,
     VALUES: tl.constexpr,  # In a block.
-    WORDS: tl.constexpr,  # In a block.
+    BYTES: tl.constexpr,  # In a block.
+    WORD_BYTES: tl.constexpr,
     GROUPS: tl.constexpr,  # In a program, which takes whole blocks.
 ):
+    WORDS: tl.constexpr = BYTES // WORD_BYTES
+    data = data.to(tl.pointer_type(tl.int32 if WORD_BYTES == 4 else tl.uint16))
     program = tl.program_id(0).to(tl.int64)
     data += program * (GROUPS * 8 // VALUES * WORDS)
     out += program * (GROUPS * 8)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 from rocm_boost.calls.gguf.spec import GgufSpec
 from rocm_boost.dispatch.patch import Example, Implementation, Patch, Values
 from rocm_boost.patches._common import HALF, no_triton, off_without_triton
+from rocm_boost.state import process
 from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial_call import Runner
 
 if TYPE_CHECKING:
     from rocm_boost.calls.gguf.call import GgufCall
 
+_NAME = "gguf"
 _CAPTURABLE = ("Q8_0", "BF16")
 """For other types the stock call copies from the CPU, so a trial could not capture it."""
 
@@ -22,7 +24,8 @@ def _guard(spec: GgufSpec) -> str | None:
         return spec.unsupported
     if spec.dtype not in (*HALF, "float32"):
         return f"the layer computes in {spec.dtype}"
-    if spec.replayed and spec.quant_type not in _CAPTURABLE:
+    needs_trial = _NAME not in process.settings.enabled
+    if needs_trial and spec.replayed and spec.quant_type not in _CAPTURABLE:
         return f"the host's {spec.quant_type} cannot be captured in a graph"
     return no_triton(spec.device)
 
@@ -42,7 +45,7 @@ def _prepare(spec: GgufSpec, values: Values) -> Runner:
 
 
 PATCH = Patch(
-    "gguf",
+    _NAME,
     "Dequantises GGUF weights in one pass",
     (Implementation(GgufSpec, _guard, lambda _: [{}], _prepare, predict=off_without_triton),),
     examples=tuple(

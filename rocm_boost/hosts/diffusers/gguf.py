@@ -1,7 +1,4 @@
-"""Where Diffusers dequantises GGUF weights.
-
-Compiled code is left as it is: Inductor fuses the stock operations itself.
-"""
+"""Where Diffusers dequantises GGUF weights."""
 
 from __future__ import annotations
 
@@ -30,25 +27,32 @@ def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     import torch
     from torch.compiler import is_compiling
 
-    from rocm_boost.hosts.diffusers.gguf_route import eager_route
+    from rocm_boost.hosts.diffusers.gguf_compiled import route_traced
+    from rocm_boost.hosts.diffusers.gguf_route import Router
 
     expect_function(module, find(module, _FUNCTION), ["tensor"])
-    # Our function's form with a cast, by the function's identity: a proxy would compare equal.
-    with_cast: dict[int, Callable[[Any, torch.dtype], Tensor]] = {}
+    site, name, parameter = dispatcher.site.name, module.__name__, find(module, "GGUFParameter")
+    # Our function, and its form with a cast.
+    ours: list[tuple[object, Callable[[Any, torch.dtype], Tensor]]] = []
 
     def routed_function(stock: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
-        route = eager_route(module, stock, dispatcher)
+        eager = Router(module, stock, dispatcher).of_parameter
+
+        def route(tensor: Any, dtype: torch.dtype | None) -> Tensor | None:
+            if not is_compiling():
+                return eager(tensor, dtype)
+            return route_traced(site, name, tensor, dtype) if type(tensor) is parameter else None
 
         @functools.wraps(stock)
         def dequantize_gguf_tensor(tensor: Any) -> Tensor:
-            weight = None if is_compiling() else route(tensor, None)
+            weight = route(tensor, None)
             return stock(tensor) if weight is None else weight
 
         def dequantize_to(tensor: Any, dtype: torch.dtype) -> Tensor:
             weight = route(tensor, dtype)
             return stock(tensor).to(dtype) if weight is None else weight
 
-        with_cast[id(dequantize_gguf_tensor)] = dequantize_to
+        ours.append((dequantize_gguf_tensor, dequantize_to))
         return dequantize_gguf_tensor
 
     def routed_method(stock: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
@@ -57,12 +61,12 @@ def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
         @functools.wraps(stock)
         def forward_native(self: Any, inputs: Tensor) -> Tensor:
             # Whatever has since been put in the function's place must still be called.
-            dequantize = None if is_compiling() else with_cast.get(id(getattr(module, _FUNCTION)))
-            if dequantize is None:
-                return stock(self, inputs)
-            weight, bias = dequantize(self.weight, self.compute_dtype), self.bias
-            bias = None if bias is None else bias.to(self.compute_dtype)
-            return torch.nn.functional.linear(inputs, weight, bias)
+            for function, dequantize_to in ours:
+                if module.dequantize_gguf_tensor is function:
+                    weight, bias = dequantize_to(self.weight, self.compute_dtype), self.bias
+                    bias = None if bias is None else bias.to(self.compute_dtype)
+                    return torch.nn.functional.linear(inputs, weight, bias)
+            return stock(self, inputs)
 
         return forward_native
 

@@ -21,9 +21,6 @@ from rocm_boost.ops.gguf_formats import FORMATS
 from rocm_boost.patching.swaps import find
 from rocm_boost.tuning.conditions import is_replayed
 
-Route = Callable[[Any, torch.dtype | None], Tensor | None]
-"""Takes a weight, and the dtype that it will be cast to. None leaves it to the stock call."""
-
 CHECKSUMS = {
     "Q4_0": 0x06E4D1E0,
     "Q4_1": 0xB95A1227,
@@ -41,50 +38,64 @@ CHECKSUMS = {
 }
 """Of what each type's `sample` gives in our kernel's arithmetic. A release may change its own."""
 
+_as_subclass = Tensor._make_subclass
 
-def eager_route(
-    module: ModuleType, stock: Callable[[Any], Tensor], dispatcher: Dispatcher
-) -> Route:
-    parameter = find(module, "GGUFParameter")
-    find(module, "dequantize_functions")
-    declined, plan_for = dispatcher.declined, dispatcher.plan_for
-    as_subclass, restriction_of = Tensor._make_subclass, context.restriction
 
-    @functools.cache
-    def decoder_for(quant_type: Any, function: Any) -> Decoder | str:
+class Router:
+    """Its methods take the dtype that the weight will be cast to, if any. Where they return None,
+    the caller makes the stock call."""
+
+    def __init__(
+        self, module: ModuleType, stock: Callable[[Any], Tensor], dispatcher: Dispatcher
+    ) -> None:
+        find(module, "dequantize_functions")
+        self._module, self._stock, self._dispatcher = module, stock, dispatcher
+        self._parameter = find(module, "GGUFParameter")
+        self._examined = functools.cache(self._examine)
+
+    def of_parameter(self, weight: Any, dtype: torch.dtype | None) -> Tensor | None:
+        if type(weight) is not self._parameter:
+            return None
+        # Reading even the parameter's shape would go through its `__torch_function__`.
+        return self.of_bytes(_as_subclass(Tensor, weight), vars(weight).get("quant_type"), dtype)
+
+    def of_bytes(self, data: Tensor, quant_type: Any, dtype: torch.dtype | None) -> Tensor | None:
+        dispatcher = self._dispatcher
+        try:
+            decoder = context.restriction(data) or self.decoder(quant_type)
+            if isinstance(decoder, str):
+                if decoder not in dispatcher.declined:
+                    dispatcher.decline_all(decoder)
+                return None
+            layout = (data.shape, data.is_contiguous(), data.storage_offset() % 4, data.dtype)
+            signature = (decoder.quant_type, layout, data.device, dtype, is_replayed())
+        except (AttributeError, RuntimeError, TypeError):
+            return None  # Not a weight that we know. The stock call copes, or says why not.
+        call = GgufCall(data, decoder, dtype)
+        plan = dispatcher.plan_for(call, signature)
+        return None if plan is None else plan(call)  # type: ignore[no-any-return,unused-ignore]
+
+    def stock(self, data: Tensor, quant_type: Any) -> Tensor:
+        return self._stock(self._parameter(data, quant_type=quant_type))
+
+    def decoder(self, quant_type: Any) -> Decoder | str:
         """Or why that type stays stock."""
+        return self._examined(quant_type, self._module.dequantize_functions.get(quant_type))
+
+    def _examine(self, quant_type: Any, function: object) -> Decoder | str:
+        # A plain number finds the same function, but has no name.
+        known = (each for each in self._module.dequantize_functions if each == quant_type)
+        quant_type = next(known, quant_type)
         name = getattr(quant_type, "name", str(quant_type))
         if name not in CHECKSUMS:
             return f"our kernel does not know {name}"
-        if getattr(function, "__globals__", None) is not vars(module):
+        if getattr(function, "__globals__", None) is not vars(self._module):
             return f"the function for {name} has been replaced"
-        decoder = Decoder(name, lambda data: stock(parameter(data, quant_type=quant_type)))
+        decoder = Decoder(name, functools.partial(self.stock, quant_type=quant_type))
         with contextlib.suppress(Exception):
             if checksum(decoder.stock(sample(name))) == CHECKSUMS[name]:
                 return decoder
         return f"this release has other arithmetic for {name}"
-
-    def route(weight: Any, dtype: torch.dtype | None) -> Tensor | None:
-        if type(weight) is not parameter:
-            return None
-        try:
-            # Reading even the parameter's shape would go through its `__torch_function__`.
-            data, quant_type = as_subclass(Tensor, weight), weight.quant_type
-            function = module.dequantize_functions[quant_type]
-            decoder = restriction_of(data) or decoder_for(quant_type, function)
-            if isinstance(decoder, str):
-                if decoder not in declined:
-                    dispatcher.decline_all(decoder)
-                return None
-            layout = (data.shape, data.is_contiguous(), data.storage_offset() % 4, data.dtype)
-            signature = (quant_type, layout, data.device, dtype, is_replayed())
-        except (AttributeError, KeyError, RuntimeError, TypeError):
-            return None  # Not a weight that we know. The stock call copes, or says why not.
-        call = GgufCall(data, decoder, dtype)
-        plan = plan_for(call, signature)
-        return None if plan is None else plan(call)  # type: ignore[no-any-return,unused-ignore]
-
-    return route
 
 
 def sample(quant_type: str) -> Tensor:

@@ -26,14 +26,19 @@ _OPTIONS = ("use_real", "use_real_unbind_dim", "sequence_dim")
 def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     from torch.compiler import is_compiling
 
+    from rocm_boost.calls.context import traced_as_constant
     from rocm_boost.calls.rope.eager import eager_route
+
+    @traced_as_constant
+    def decline_traced() -> None:
+        dispatcher.decline_all("compiled code is left to the compiler")
 
     def routed(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         route = eager_route(stock, dispatcher)
 
         @functools.wraps(stock)
         def apply_rotary_emb(x: Tensor, freqs_cis: Any, *args: Any, **kwargs: Any) -> Tensor:
-            output = None if is_compiling() else route(x, freqs_cis, args, kwargs)
+            output = decline_traced() if is_compiling() else route(x, freqs_cis, args, kwargs)
             return stock(x, freqs_cis, *args, **kwargs) if output is None else output
 
         return apply_rotary_emb
