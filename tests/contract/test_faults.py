@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import sys
 from types import FunctionType
 
@@ -269,6 +270,10 @@ def resign(fault, module, found):
 def rename_module(fault, module, found):
     name, module_file = module.__name__, installed.module_file
     fault.delitem(sys.modules, name)
+    for site in (site for site in subjects.SITES if name in site.modules):
+        # A further module that some test has imported would rightly keep the site on.
+        for further in [m for m in sys.modules if re.fullmatch(site.further_modules, m)]:
+            fault.delitem(sys.modules, further)
     fault.setattr(installed, "module_file", lambda m: None if m == name else module_file(m))
 
 

@@ -11,7 +11,9 @@ from tests.emulator import attention_problems as attention
 from tests.emulator import dequantize_problems as dequantize
 from tests.emulator import expert_problems as experts
 from tests.emulator import gemm_problems as gemm
+from tests.emulator import gguf_problems as gguf
 from tests.emulator import paged_problems as paged
+from tests.emulator import rope_problems as rope
 
 
 class Case(NamedTuple):
@@ -25,12 +27,14 @@ class Case(NamedTuple):
     """Real sizes get a loop, so a problem whose loop was unrolled away would test other code."""
     in_ci: bool = True
     """False leaves a further form of a kernel to `--every-tile`, to save CI's time."""
+    may_spill: bool = True
 
     def check(self, card, setting):
         for problem in self.problems(**setting):
             problem.check(card)
         assembly = card.launched[self.kernel].assembly
         assert not self.has_loop or "Loop Header" in assembly, "too small a problem for a loop"
+        assert self.may_spill or "scratch_" not in assembly, "it spills registers"
 
 
 def _paged(name, form, dims=(), *, in_ci=False):
@@ -85,6 +89,8 @@ CASES = {
     "expert-blocks": Case("split_kernel", experts.settings, experts.split),
     "gemm": Case("gemm_kernel", partial(gemm.settings, dtype=bfloat16), gemm.aligned),
     "odd-gemm-fp16": Case("gemm_kernel", partial(gemm.settings, dtype=float16), gemm.odd_sizes),
+    "gguf": Case("gguf_kernel", gguf.settings, gguf.weight, has_loop=False, may_spill=False),
+    "rope": Case("rope_kernel", rope.settings, rope.rotation, has_loop=False, may_spill=False),
     **_paged("packed", paged.PACKED, in_ci=True),
     **_paged("token-major-fp16", paged.TOKEN_MAJOR | paged.FLOAT16),
     **_paged("token-major", paged.TOKEN_MAJOR, (128,)),

@@ -113,10 +113,10 @@ _OPERATIONS = {
     "max3_i32": lambda a, b, c: np.maximum(np.maximum(a, b), c),
     "maxmin_i32": lambda a, b, c: np.minimum(np.maximum(a, b), c),
     # Floats.
-    "add_f32": operator.add,
-    "sub_f32": operator.sub,
-    "subrev_f32": lambda a, b: b - a,
-    "mul_f32": operator.mul,
+    **dict.fromkeys(("add_f16", "add_f32"), operator.add),
+    **dict.fromkeys(("sub_f16", "sub_f32"), operator.sub),
+    **dict.fromkeys(("subrev_f16", "subrev_f32"), lambda a, b: b - a),
+    **dict.fromkeys(("mul_f16", "mul_f32"), operator.mul),
     **dict.fromkeys(("fma_f32", "fmac_f32", "fmaak_f32", "fmamk_f32", "div_fmas_f32"), _fma),
     "min_f32": np.fmin,
     "max_f32": np.fmax,
@@ -254,6 +254,30 @@ def _mixed_fma(instruction, result):
     return lambda wave: wave.write(target, _fma(a(wave), b(wave), c(wave)).astype(dtype))
 
 
+def _packed(instruction, name):
+    """Two 16-bit operations. op_sel picks each source's half for the low result, op_sel_hi for the
+    high one."""
+    _, (target, *sources), modifiers = instruction
+    function, kind = _OPERATIONS[name], name.rpartition("_")[2]
+
+    def readers(selection, negation, default):
+        highs = modifiers.pop(selection, [default] * len(sources))
+        signs = modifiers.pop(negation, [0] * len(sources))
+        halves = zip(sources, highs, signs, strict=True)
+        return [reader(_half(x, high)._replace(neg=bool(neg)), kind) for x, high, neg in halves]
+
+    both = readers("op_sel", "neg_lo", 0), readers("op_sel_hi", "neg_hi", 1)
+    return lambda wave: wave.write(
+        target, _pack(*(function(*[read(wave) for read in half]) for half in both))
+    )
+
+
+def _half(operand, high):
+    if high and isinstance(operand.value, float):  # An inline float fills only the low half.
+        return operand._replace(value=0)
+    return operand._replace(high=bool(high))
+
+
 def _div_scale(instruction):
     """It never scales: see `_div_fixup`."""
     target, scaled, source, _, _ = instruction.operands
@@ -278,6 +302,7 @@ _SPECIAL_FORMS = {
     r"v_(add|sub|subrev)_co(?:_ci)?_u32": _add_with_carry,
     r"v_mad(?:_co)?_([ui]64)_([ui]32)": _wide_multiply_add,
     r"v_fma_mix(_f32|lo_f16|hi_f16)": _mixed_fma,
+    r"v_pk_(\w+16)": _packed,
     r"v_div_scale_f32": _div_scale,
     r"v_s_(\w+_f32)": _on_scalars,
 }

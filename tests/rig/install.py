@@ -5,10 +5,11 @@ import subprocess
 import sys
 
 from tests.rig import small_model
-from tests.rig.releases import OLDEST_TRITON, RELEASES, TORCHVISION, folder
+from tests.rig.releases import OLDEST_TRITON, PEFT, RELEASES, TORCHVISION, folder
 
 # What a release needs in its own folder: versions that the environment's would not stand in for.
 COMPANIONS = {
+    ("peft", PEFT): ["accelerate==1.16.0"],
     ("transformers", "4.57.1"): ["huggingface_hub==0.36.0", "tokenizers==0.22.1"],
     ("sglang", "0.5.12"): [
         "cache_dit==1.3.0",
@@ -41,6 +42,8 @@ def install(name, version):
 if __name__ == "__main__":
     # SGLang needs torchvision, which breaks other hosts' imports wherever the rig is not active.
     install("torchvision", TORCHVISION)
+    # Diffusers and Transformers import these wherever they find them, which would slow every test.
+    install("peft", PEFT)
     install("triton", OLDEST_TRITON)
     install("transformers", small_model.TRANSFORMERS)
     small_model.download()

@@ -12,6 +12,7 @@ RELEASES = {
     "vllm": ("0.14.0", "0.26.0", "0.30.0", "0.35.0"),
 }
 TORCHVISION = "0.28.0"
+PEFT = "0.22.0"
 OLDEST_TRITON = "3.5.0"
 
 
