@@ -13,6 +13,7 @@ import peft
 import torch
 from diffusers import FluxTransformer2DModel, GGUFQuantizationConfig
 from diffusers.loaders.lora_pipeline import _maybe_dequantize_weight_for_expanded_lora
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests import rig
 from tests.rig.boost import boosted
@@ -70,6 +71,7 @@ def lora(model):
 
 
 @torch.enable_grad()
+@sdpa_kernel(SDPBackend.MATH)  # A fused backward pass need not repeat its own bits.
 def lora_training(model):
     with_lora(model).enable_gradient_checkpointing()
     trained = [weight for weight in model.parameters() if weight.requires_grad]

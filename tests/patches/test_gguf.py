@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 
 import gguf
 import pytest
@@ -20,9 +19,11 @@ from rocm_boost.ops import compare
 from rocm_boost.ops.gguf_formats import FORMATS
 from rocm_boost.state import process
 from rocm_boost.tuning import trial
+from rocm_boost.tuning.results import Candidate
 from tests.rig.boost import boosted
 from tests.rig.gguf_weights import HOSTS_TYPES, assert_same_bits, parameter, random_bytes, stock
 from tests.rig.rocm_torch import rocm_torch
+from tests.rig.scripted_trial import ScriptedTrial
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's overflows.
 
@@ -219,7 +220,7 @@ def test_compiled_code_is_left_to_the_compiler_unless_enabled(device):
     layer, x = layer_and_input(device)
     expected = layer(x)
     compiled, counter = compile_whole(layer, device)
-    with boosted(arch="gfx1151") as boost:
+    with boosted(arch="gfx1151", tuning="1") as boost:  # `tune` gives other ops a place in a graph.
         torch.testing.assert_close(compiled(x), expected, atol=0.05, rtol=0)
         assert (has_our_op(counter), boost.calls("gguf"), boost.warnings) == (False, 0, [])
         assert "left to the compiler" in reason()
@@ -270,14 +271,14 @@ def test_no_trial_awaits_a_capture_that_the_stock_call_would_ruin():
 
 
 @pytest.mark.gpu
-def test_a_trial_chooses_it_for_layers_of_any_shape(device):
+def test_one_trial_finds_it_right_for_layers_of_any_shape(device, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # Keeps the card's lock to this test.
     layers = [layer_and_input(device, rows=rows) for rows in (32768, 20000)]
     expected = [layer(x) for layer, x in layers]
-    with boosted(arch="gfx1151", log="info") as boost:
+    with boosted(arch="gfx1151"):
         assert all(map(torch.equal, (layer(x) for layer, x in layers), expected))
-        assert boost.calls("gguf") == 2
-        said = boost.said(logging.INFO) + boost.warnings
-        assert len([line for line in said if "measuring" in line]) == 1
+    (result,) = ScriptedTrial.stored()
+    assert result.ms(Candidate.of("gguf", {}))
 
 
 @pytest.mark.gpu

@@ -17,9 +17,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from rocm_boost.ops import compare
 from rocm_boost.state import process
 from rocm_boost.tuning import sizes, trial
+from rocm_boost.tuning.results import Candidate
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
 from tests.rig.rotation import exact, random_call
+from tests.rig.scripted_trial import ScriptedTrial
 
 enabled = functools.partial(boosted, arch="gfx1151", enable="rope")
 SHARED, QWEN = (embeddings, "apply_rotary_emb"), (transformer_qwenimage, "apply_rotary_emb_qwen")
@@ -202,12 +204,14 @@ def test_a_trial_gets_calls_of_its_class_at_other_sizes(mode, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["flux", "qwen"])
-def test_a_trial_chooses_it_and_a_graph_replays_it(device, mode):
+def test_a_trial_finds_it_right_and_a_graph_replays_it(device, mode, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # Keeps the card's lock to this test.
     x, tables, _ = inputs_for(mode, device, (1, 4096, 24, 128))
     graph = torch.cuda.CUDAGraph()
-    with boosted(arch="gfx1151") as boost:
+    with boosted(arch="gfx1151"):
         rotate(mode, x, tables)
-        assert boost.calls("rope") == 1
+    (result,) = ScriptedTrial.stored()
+    assert result.ms(Candidate.of("rope", {}))
     with enabled() as boost:
         rotate(mode, x, tables)
         with torch.cuda.graph(graph):
