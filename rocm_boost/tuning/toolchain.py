@@ -54,7 +54,7 @@ def is_to_blame(error: Exception) -> bool:
     log.warn_once(
         "toolchain",
         "%s, so our own kernels stay off. It needs a C compiler: on Windows, MSVC's build tools. "
-        "The next run tries again, unless ROCM_BOOST_DISABLE names trial",
+        "The next run tries again",
         process.triton_failure,
     )
     return True

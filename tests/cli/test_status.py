@@ -80,7 +80,7 @@ def test_the_page_fits_one_screen_and_prints_outside_text_as_text(nodes):
     assert page.isascii()
     assert "\x1b" not in page
     assert max(map(len, lines)) <= 80
-    assert len(lines) <= 50  # With four pieces of advice.
+    assert len(lines) <= 28 + len(PATCHES)  # With four pieces of advice.
     assert "GPU 2-3   gfx90a (CDNA)" in page
     assert all(any(line.startswith(f"{p.name} ") for line in lines) for p in PATCHES)
 

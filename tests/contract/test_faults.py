@@ -148,9 +148,10 @@ def test_a_failing_step(patch, in_torch, step, monkeypatch):
         with alone(patch) as boost:
             assert taken.gives_stock()
             fault.undo()
-            if patch.repair and step.endswith("backend"):
+            if (patch.repair or patch.repairs_its_gate) and step.endswith("backend"):
                 # The stock call may be wrong, so one failed call does not end a repair.
-                assert not taken.gives_stock()
+                # One that only avoids a crash may give the stock bits.
+                assert not taken.gives_stock() or patch.repairs_its_gate
                 assert process.calls(patch.name) == process.tally(patch.name, taken.site).calls == 1
             else:
                 assert taken.gives_stock(), "it must stay off"
@@ -255,16 +256,15 @@ def rename(fault, module, found):
 
 
 def resign(fault, module, found):
-    for target in found.values():
+    for name, target in found.items():
         if hasattr(target, "arg_names"):
-            fault.setattr(target, "arg_names", [f"{name}_v2" for name in target.arg_names])
+            fault.setattr(target, "arg_names", [f"{each}_v2" for each in target.arg_names])
         elif type(target) is FunctionType:
             signature = inspect.signature(target)
             renamed = [p.replace(name=f"{p.name}_v2") for p in signature.parameters.values()]
             fault.setitem(vars(target), "__signature__", signature.replace(parameters=renamed))
         else:  # A module through which the host reaches SDPA: it no longer leads there.
-            for name in found:
-                fault.setattr(module, name, contextlib)
+            fault.setattr(module, name, contextlib)
 
 
 def rename_module(fault, module, found):
