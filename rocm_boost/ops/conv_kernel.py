@@ -15,13 +15,28 @@ own, and the sums are shifted and added at the end. Neighbouring programs overla
 import triton
 import triton.language as tl
 
-from rocm_boost.ops.portable import dot, narrow
+from rocm_boost.ops.portable import INTERPRETED, dot, narrow
 
 _SIZES = (
     *("channels", "frames", "height", "width", "front"),
     *("out_channels", "out_frames", "out_height", "out_width"),
     *("x_batch", "x_channel", "x_frame", "x_row", "x_column"),
 )
+_BEFORE_TRITON_3_7 = tl.constexpr(triton.__version__.startswith(("3.5.", "3.6.")))
+
+
+@tl.core.builtin
+def _is_for_amd(_semantic=None):
+    """`tl.target_info` would tell the GPU that is present, not the one that is compiled for."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "hip")
+
+
+@triton.jit
+def _load_from_safe_addresses(x, places, is_inside, depths, channels, x_channel):
+    """A tile without vectors, in few registers: no mask, and no offsets kept from step to step."""
+    steps = tl.minimum(depths, channels - 1) * x_channel
+    values = tl.load(x + (tl.where(is_inside, places, 0)[None, :] + steps[:, None]))
+    return tl.trans(tl.where(is_inside[None, :] & (depths < channels)[:, None], values, 0.0))
 
 
 @triton.jit
@@ -140,6 +155,9 @@ def conv_kernel(
         x_offsets = places[:, None] + depths.to(INDEX)[None, :] * x_channel
     else:
         x_offsets = places[None, :] + depths.to(INDEX)[:, None] * x_channel
+    # These would spill on RDNA. Elsewhere masked loads take fewer instructions.
+    IS_CRAMPED: tl.constexpr = ALIGN == 1 and (CHANNELS_LAST or _BEFORE_TRITON_3_7)
+    UNMASKED: tl.constexpr = IS_CRAMPED and not INTERPRETED and _is_for_amd()
     w_offsets = tl.arange(0, BLOCK_N)[None, :] * BLOCK_K + depths[:, None]
 
     # Frames that are only padding are skipped.
@@ -160,17 +178,19 @@ def conv_kernel(
         tap, first_channel = step // STEPS // k_blocks, step // STEPS % k_blocks * BLOCK_K
         down = step % STEPS // ROW_STEPS * DILATION[1]
         along = step % ROW_STEPS * DILATION[2] if ROW_STEPS > 1 else 0
-        tile = x + (
-            (first_frame + tap * DILATION[0]).to(tl.int64) * x_frame * ALIGN
-            + first_channel.to(tl.int64) * x_channel
-            + tl.cast(down, tl.int64) * x_row
-            + along * x_column
-        )
+        corner = (first_frame + tap * DILATION[0]).to(tl.int64) * x_frame * ALIGN
+        corner += first_channel.to(tl.int64) * x_channel
+        tile = x + (corner + tl.cast(down, tl.int64) * x_row + along * x_column)
         is_inside = (x_rows + down >= 0) & (x_rows + down < height)
         if not FOLDED and PADDING[2]:
             is_inside &= (x_columns + along >= 0) & (x_columns + along < width)
         is_channel = depths < channels - first_channel
-        if BY_POSITION:
+        if UNMASKED:
+            moved, count = places + (down * x_row + along * x_column), channels - first_channel
+            values = _load_from_safe_addresses(
+                x + corner, moved, is_inside, depths, count, x_channel
+            )
+        elif BY_POSITION:
             values = tl.load(tile + x_offsets, is_inside[:, None] & is_channel[None, :], other=0.0)
         else:
             values = tl.load(tile + x_offsets, is_inside[None, :] & is_channel[:, None], other=0.0)

@@ -30,9 +30,18 @@ _Rows = dict[str, dict[int, list[tuple[int, ...]]]]
 _MANY = 2**31
 _WITHOUT_MATRIX_UNITS: dict[int, list[tuple[int, ...]]] = {_MANY: [(64, 16, 16, 4, 1)]}
 
+# 64 channels take fewer instructions in most forms, but waste a quarter of them on 96 channels.
 _RDNA: _Rows = {
-    HALF: {16: [(128, 16, 32, 4, 1)], _MANY: [(128, 32, 32, 4, 1), (256, 32, 32, 8, 1)]},
-    SPLIT: {16: [(128, 16, 16, 4, 1)], _MANY: [(128, 32, 16, 4, 1), (128, 32, 32, 8, 1)]},
+    HALF: {
+        16: [(128, 16, 32, 4, 1)],
+        32: [(128, 32, 32, 4, 1)],
+        _MANY: [(128, 32, 32, 4, 1), (128, 64, 32, 8, 1)],
+    },
+    SPLIT: {
+        16: [(128, 16, 32, 4, 1)],
+        32: [(128, 32, 16, 4, 1)],
+        _MANY: [(128, 32, 16, 4, 1), (128, 64, 16, 8, 1)],
+    },
     FULL: _WITHOUT_MATRIX_UNITS,
 }
 _NVIDIA: _Rows = {
