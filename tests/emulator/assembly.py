@@ -112,6 +112,8 @@ def parse_operand(text):
         return Operand("v" if file == "v" else "s", number, last - first + 1, high=half == "h")
     if text in _SPECIAL:
         return Operand("s", _SPECIAL[text])
+    if text == "vcc":
+        return Operand("s", VCC, 2)
     if text == "off":  # A part of an address that is left out.
         return Operand()
     return Operand(value=float(text) if "." in text else int(text, 0))

@@ -8,6 +8,7 @@ from torch import bfloat16, float16
 
 from rocm_boost.ops.tiles import decode_tiles, prefill_tiles
 from tests.emulator import attention_problems as attention
+from tests.emulator import conv_problems as conv
 from tests.emulator import dequantize_problems as dequantize
 from tests.emulator import expert_problems as experts
 from tests.emulator import gemm_problems as gemm
@@ -51,6 +52,11 @@ def _paged(name, form, dims=(), *, in_ci=False):
     }
 
 
+def _conv(product, form, size="usual", *, tiles=conv.first_tile, in_ci=False):
+    settings, problems = partial(tiles, product, form), partial(conv.layer, product, form, size)
+    return {f"conv-{product}-{form}-{size}": Case("conv_kernel", settings, problems, in_ci=in_ci)}
+
+
 CASES = {
     "dense-attention": Case(
         "attention_kernel",
@@ -73,6 +79,23 @@ CASES = {
         attention.packed,
         in_ci=False,
     ),
+    **_conv("bf16", "aligned", tiles=conv.every_tile, in_ci=True),
+    **_conv("bf16", "strided", tiles=conv.every_tile),
+    **_conv("bf16", "pre-padded", "large"),
+    **_conv("bf16", "odd"),
+    **_conv("bf16", "channels-last"),
+    **_conv("bf16", "channels-last-rgb", "large"),
+    **_conv("bf16", "temporal", "wide"),
+    **_conv("bf16", "dilated"),
+    **_conv("fp16", "pre-padded", tiles=conv.every_tile),
+    **_conv("fp16", "strided-channels-last", "large"),
+    **_conv("fp16", "odd", "wide"),
+    **_conv("split", "aligned", tiles=conv.every_tile),
+    **_conv("split", "temporal-odd", tiles=conv.every_tile),
+    **_conv("split", "channels-last-rgb", in_ci=True),
+    **_conv("split", "pre-padded", "wide"),
+    **_conv("fp32", "aligned"),
+    **_conv("fp32", "temporal-odd", tiles=conv.every_tile),
     "dequantize": Case(
         "dequantize_kernel",
         partial(dequantize.settings, dtype=float16),

@@ -18,8 +18,8 @@ def _as_float(bits):
     return np.uint32(bits).view(np.float32)
 
 
-def _field(value, where):
-    return value >> (where & 31) & (1 << (where >> 16 & 127)) - 1
+def _field(value, where, bits=32):
+    return value >> (where & bits - 1) & (1 << (where >> 16 & 127)) - 1
 
 
 # How SCC follows from a result that has not been cut yet.
@@ -73,6 +73,7 @@ _OPERATIONS = {
     **{f"lshl{n}_add_u32": (lambda a, b, n=n: (a << n) + b, _carry) for n in (1, 2, 3, 4)},
     "bfe_u32": (_field, _nonzero),
     "bfe_i32": (lambda a, where: signed(_field(a, where), where >> 16 & 127), _nonzero),
+    "bfe_i64": (lambda a, where: signed(_field(a, where, 64), where >> 16 & 127), _nonzero),
     "brev_b32": (lambda a: int(f"{a:032b}"[::-1], 2), None),
     "sext_i32_i8": (lambda a: signed(a, 8), None),
     "sext_i32_i16": (lambda a: signed(a, 16), None),

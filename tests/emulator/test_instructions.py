@@ -33,6 +33,7 @@ LANES = range(32)
         ("v_ashrrev_i32 v1, 4, 0x80000000", 0xF8000000),
         ("v_ashrrev_i16 v1, 4, 0x8000", 0x1122F800),
         ("v_mul_hi_i32 v1, -1, 2", ONES),
+        ("v_med3_i32 v1, -1, 7, 5", 5),
         ("v_maxmin_i32 v1, -1, 7, 5", 5),
         ("v_mul_i32_i24 v1, 0x1ffffff, 3", ONES - 2),
         ("v_mul_u32_u24 v1, 0x1ffffff, 3", 0x2FFFFFD),
@@ -70,6 +71,11 @@ def test_scalar(line, result, scc):
     before = ("s_mov_b32 s8, 9", "s_cmp_eq_u32 0, 0")
     after = ("s_cselect_b32 s9, 1, 0", "v_writelane_b32 v1, s8, 0", "v_writelane_b32 v1, s9, 1")
     assert v1_after(*before, line, *after)[:2] == [result, scc]
+
+
+def test_a_64_bit_field_extends_its_sign_into_the_high_word():
+    lines = ("s_mov_b32 s8, -2", "s_mov_b32 s9, 0", "s_bfe_i64 vcc, s[8:9], 0x200000")
+    assert v1_after(*lines, "v_mov_b32 v1, vcc_hi") == [ONES] * 32
 
 
 def test_a_carry_goes_from_the_low_word_to_the_high():

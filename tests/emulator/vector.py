@@ -111,6 +111,7 @@ _OPERATIONS = {
     **dict.fromkeys(("max_i32", "max_u32"), np.maximum),
     "min3_i32": lambda a, b, c: np.minimum(np.minimum(a, b), c),
     "max3_i32": lambda a, b, c: np.maximum(np.maximum(a, b), c),
+    "med3_i32": lambda a, b, c: np.sort([a, b, c], axis=0)[1],
     "maxmin_i32": lambda a, b, c: np.minimum(np.maximum(a, b), c),
     # Floats.
     **dict.fromkeys(("add_f16", "add_f32"), operator.add),
