@@ -22,13 +22,24 @@ from benchmarks.assembly_table import Row, print_table, problems
 from benchmarks.kernel_baseline import vllm_launch
 from benchmarks.paged_launches import LAYOUTS, paged_launches
 from rocm_boost.hardware import architectures
-from rocm_boost.ops import attention, gemm, paged_steps, tiles
+from rocm_boost.ops import attention, attention_steps, gemm, paged_steps, tiles
 
 RDNA = ("gfx1100", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 TOKENS, HEADS = 3520, 16
 DIMS, PAGED_DIMS = (64, 72, 80, 96, 128), (64, 96, 128, 256, 512)
 GEMM_N, GEMM_K = 13824, 5120
+MASKS = [
+    f"{entries}-{over}"
+    for entries in ("boolean", "additive")
+    for over in ("keys", "scores", "unaligned")
+]
+
+
+def empty_mask(name: str, dtype: torch.dtype) -> torch.Tensor:
+    entries, over = name.split("-")
+    shape = (1 if over == "keys" else TOKENS, TOKENS + (over == "unaligned"))
+    return torch.empty(shape, dtype=dtype if entries == "additive" else torch.bool)[:, :TOKENS]
 
 
 def attention_rows(
@@ -37,31 +48,49 @@ def attention_rows(
     *,
     dtype: torch.dtype = torch.bfloat16,
     causal: bool = False,
+    mask: str | None = None,
     candidates: slice = slice(1),
     compare: bool = True,
 ) -> Iterator[Row]:
-    """vLLM's row, where the card is RDNA and `compare` is set, and then ours."""
+    """vLLM's row, where the card is RDNA and `compare` is set, and then ours.
+
+    `mask` is one of MASKS, which vLLM's kernel does not take.
+    """
     q, k, v, out = (torch.empty(TOKENS, HEADS, dim, dtype=dtype) for _ in range(4))
     span = torch.zeros(1, dtype=torch.int32)
     target = architectures.family(arch) or ""
     baseline = None
-    if compare and arch in architectures.RDNA3_PLUS:
+    if compare and not mask and arch in architectures.RDNA3_PLUS:
         kernel, args, options = vllm_launch(arch, q, k, v, out, span, span, TOKENS, causal)
         figures = compile_for(arch, kernel, *args, **options)
         block_m, block_n = options["BLOCK_M"], options["BLOCK_N"]
         baseline = figures.per_tile(block_m, block_n)
         yield Row(arch, dim, f"vLLM {block_m}x{block_n} w{figures.warps}", figures, baseline)
 
-    shipped = tiles.attention_tiles(target, dim, causal=causal, fp16=dtype == torch.float16)
-    band = attention.band(causal, (None, None))
+    entries = empty_mask(mask, dtype) if mask else None
+    row_mask = entries is not None and (causal or len(entries) > 1)
+    shipped = tiles.attention_tiles(
+        target, dim, causal=causal, fp16=dtype == torch.float16, row_mask=row_mask, arch=arch
+    )
+    spans = None if mask else (span,) * 4
+    if mask:
+        q, k, v, out = (x.transpose(0, 1)[None] for x in (q, k, v, out))
+    settings = (spans, TOKENS, dim**-0.5, *attention.band(causal, (None, None)))
+    # RDNA 3 holds the queries twice, and wider ones leave its registers no room for the sums.
+    is_clean = arch in architectures.RDNA3_PLUS and (dim <= 128 or target.startswith("RDNA 4"))
     for tile in shipped[candidates]:
-        launch = attention.plan(q, k, v, out, (span,) * 4, TOKENS, dim**-0.5, *band, tile, target)
-        figures = compile_for(arch, launch.kernel, *launch.args, **launch.options)
+        launch = attention.plan(q, k, v, out, *settings, tile, target, entries)
+        compiled = compile_launch(amd_target(arch), launch.kernel, launch.args, launch.options)
+        # In bfloat16, a loop for large scores comes before the usual one.
+        *others, figures = each_matrix_loop(compiled, outside=attention_steps.add_edges)
         per_tile = figures.per_tile(tile.block_m, tile.block_n)
         share = per_tile / baseline if baseline else None
-        first = tile == shipped[0] and dim <= 128 and arch in architectures.RDNA3_PLUS
         label = f"{tile.block_m}x{tile.block_n} w{tile.warps} s{tile.stages}"
-        found = problems(arch, figures, clean=first, share=share or 0)
+        label += f" e{tile.waves_per_eu}" if tile.waves_per_eu else ""
+        is_first = tile == shipped[0] and dim <= 128
+        found = problems(arch, figures, clean=is_clean, share=(share or 0) * is_first)
+        if is_clean and any(loop.loop_spills for loop in others):
+            found += ("SPILLS WITH LARGE SCORES",)
         yield Row(arch, dim, label, figures, per_tile, share, found)
 
 
@@ -115,6 +144,7 @@ def main() -> int:
     parser.add_argument("--dim", nargs="+", type=int)
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--causal", action="store_true")
+    parser.add_argument("--mask", choices=MASKS, help="for attention")
     parser.add_argument(
         "--all-tiles", action="store_true", help="not only the first candidates; paged lists all"
     )
@@ -135,7 +165,9 @@ def main() -> int:
     clean = True
     if args.only in (None, "attention"):
         groups = [
-            attention_rows(arch, dim, causal=args.causal, compare=bool(vllm), **common)
+            attention_rows(
+                arch, dim, causal=args.causal, mask=args.mask, compare=bool(vllm), **common
+            )
             for arch in args.arch or RDNA
             for dim in args.dim or DIMS
         ]

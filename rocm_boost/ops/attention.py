@@ -10,7 +10,9 @@ from torch import Tensor
 
 from rocm_boost.hardware.devices import kernel_target
 from rocm_boost.ops.attention_checks import Spans, check_dense, check_packed
-from rocm_boost.ops.attention_kernel import Shape, attention_kernel
+from rocm_boost.ops.attention_kernel import attention_kernel
+from rocm_boost.ops.attention_mask_layout import ALIGNMENT, broadcast_strides, is_aligned
+from rocm_boost.ops.attention_steps import Shape
 from rocm_boost.ops.launch import Launch, LaunchCache, check_tile, tile_options
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 
@@ -26,6 +28,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    mask: Tensor | None = None,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -34,14 +37,17 @@ def attention(
 ) -> Tensor:
     """Like torch's `scaled_dot_product_attention`, on `[batch, heads, tokens, head_dim]`.
 
-    Key and value may have fewer heads than the query. With `window=(left, right)`, query i sees
-    keys i - left to i + right, where None is unbounded. A query that sees no key gives zeros.
+    Key and value may have fewer heads than the query. `mask` broadcasts to `[batch, heads, queries,
+    keys]`, and is either True where a key is seen, or added to the scaled scores. With
+    `window=(left, right)`, query i sees keys i - left to i + right, where None is unbounded. A
+    query that sees no key gives zeros. Nothing waits for the GPU.
     """
+    left, right = band(causal, window)
     if torch.compiler.is_compiling():
-        check_dense(query, key, value)
-        result: Tensor = _dense_op(query, key, value, scale, *band(causal, window), _as_list(tile))
+        check_dense(query, key, value, mask)
+        result: Tensor = _dense_op(query, key, value, scale, left, right, _as_list(tile), mask)
         return result
-    return _dense(query, key, value, scale, *band(causal, window), tile)
+    return _dense(query, key, value, scale, left, right, tile, mask)
 
 
 def packed_attention(
@@ -93,10 +99,11 @@ def plan(
     right: int,
     tile: AttentionTile,
     target: str,
+    mask: Tensor | None = None,
 ) -> Launch:
     """The launch for checked tensors whose last stride is 1, and a positive scale."""
     heads = query.shape[1]
-    shape, retry, options = _configure(query.shape[-1], tile, target)
+    shape, narrow, options = _configure(query.shape[-1], tile, target)
     strides: list[int] = []
     if spans is None:
         batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
@@ -113,16 +120,39 @@ def plan(
     if keys == 1:
         strides[5] = strides[8] = 0
     align = math.gcd(8, shape.dim, *strides)
-    wide = max(strides[2::3]) * max(shape.block_m, shape.block_n) >= 2**30
+    is_banded = min(left, right) < UNBOUNDED
+    mask_strides = (0, 0, 0, 0) if mask is None else broadcast_strides(mask)
+    if mask is not None:
+        shape, narrow = (_with_mask(each, mask, is_banded) for each in (shape, narrow))
+    widest = max(*strides[2::3], mask_strides[2])
+    wide = widest * max(shape.block_m, shape.block_n) >= 2**30
     blocks = -(-min(max_length, queries) // shape.block_m)
     args = (
         *(query, key, value, out),
         *(spans or _NO_SPANS),
+        mask,
         *[stride // align for stride in strides],
+        *[stride // shape.mask_align for stride in mask_strides[:3]],
+        mask_strides[3],
         *(queries, keys, blocks, heads, heads // key.shape[1], left, right, scale * LOG2_E),
-        *(align, wide, min(left, right) < UNBOUNDED, shape, retry),
+        *(align, wide, is_banded, shape, narrow),
     )
     return Launch(attention_kernel, batch * heads * blocks, args, options)
+
+
+def _is_row_mask(mask: Tensor, is_banded: bool) -> bool:
+    """Within a band, a mask of keys is read like one with a row for each query."""
+    return is_banded or bool(broadcast_strides(mask)[2])
+
+
+def _with_mask(shape: Shape, mask: Tensor, is_banded: bool) -> Shape:
+    _, _, row, key = broadcast_strides(mask)
+    return shape._replace(
+        row_mask=_is_row_mask(mask, is_banded),
+        additive=mask.dtype != torch.bool,
+        dense_mask=key == 1,
+        mask_align=ALIGNMENT if row and is_aligned(mask) else 1,
+    )
 
 
 @cache
@@ -161,15 +191,16 @@ def _run(
     left: int,
     right: int,
     tile: AttentionTile | None,
+    mask: Tensor | None = None,
 ) -> None:
     if scale is not None:
         scale = float(scale)  # SDPA also takes a tensor or a NumPy number, and Triton does not.
-    tensors = (query, key, value, out, *(spans or _NO_SPANS))
+    tensors = (query, key, value, out, *(spans or _NO_SPANS), mask)
     settings = (max_length, scale, left, right, tile)
     if _launches.repeat(settings, tensors):
         return
     if spans is None:
-        check_dense(query, key, value)
+        check_dense(query, key, value, mask)
         max_length = query.shape[2]
     else:
         check_packed(query, key, value, out, spans, max_length)
@@ -183,14 +214,22 @@ def _run(
     target = kernel_target(device_index)
     if tile is None:
         ragged = spans is not None and spans[1].shape[0] > 1
-        fp16 = query.dtype == torch.float16
-        tile = attention_tiles(target, head_dim, causal=right == 0, ragged=ragged, fp16=fp16)[0]
+        tile = attention_tiles(
+            target,
+            head_dim,
+            causal=right == 0,
+            ragged=ragged,
+            fp16=query.dtype == torch.float16,
+            row_mask=mask is not None and _is_row_mask(mask, min(left, right) < UNBOUNDED),
+        )[0]
     if spans is not None:
         a, b, c, d = spans
         spans = a.contiguous(), b.contiguous(), c.contiguous(), d.contiguous()
 
     query, key, value, result = map(with_dense_rows, (query, key, value, out))
-    launch = plan(query, key, value, result, spans, max_length, scale, left, right, tile, target)
+    launch = plan(
+        query, key, value, result, spans, max_length, scale, left, right, tile, target, mask
+    )
     if launch.programs:
         _launches.run([launch], settings, tensors)
     if result is not out:
@@ -210,9 +249,10 @@ def _dense(
     left: int,
     right: int,
     tile: AttentionTile | None,
+    mask: Tensor | None,
 ) -> Tensor:
     out = torch.empty_like(query)
-    _run(query, key, value, out, None, 0, scale, left, right, tile)
+    _run(query, key, value, out, None, 0, scale, left, right, tile, mask)
     return out
 
 
@@ -244,8 +284,10 @@ def _dense_op(
     left: int,
     right: int,
     tile: list[int] | None,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    return _dense(query, key, value, scale, left, right, AttentionTile(*tile) if tile else None)
+    chosen = AttentionTile(*tile) if tile else None
+    return _dense(query, key, value, scale, left, right, chosen, mask)
 
 
 @_dense_op.register_fake

@@ -14,11 +14,28 @@ Spans = tuple[Tensor, Tensor, Tensor, Tensor]
 """The starts and lengths of a packed batch's queries, then those of its keys."""
 
 
-def check_dense(query: Tensor, key: Tensor, value: Tensor) -> None:
+def check_dense(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> None:
     check_operands(query=query, key=key, value=value)
     _check_shapes(query, key, value, ("batch", "heads", "tokens", "head_dim"))
     if query.shape[0] != key.shape[0]:
         raise ValueError(f"query has a batch of {query.shape[0]}, but key has {key.shape[0]}")
+    if mask is not None:
+        _check_mask(mask, query, key)
+
+
+def _check_mask(mask: Tensor, query: Tensor, key: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise ValueError(f"mask must be a tensor, not {type(mask).__name__}")
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise ValueError(f"mask must be boolean, float32 or {query.dtype}, not {mask.dtype}")
+    if mask.device != query.device:
+        raise ValueError(f"mask is on {mask.device}, but query is on {query.device}")
+    if mask.requires_grad and torch.is_grad_enabled():
+        raise ValueError("mask needs gradients, which this kernel lacks: use torch.no_grad()")
+    scores = (*query.shape[:3], key.shape[2])
+    pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
+    if mask.ndim > 4 or any(size != 1 and size != whole for size, whole in pairs):
+        raise ValueError(f"mask of shape {tuple(mask.shape)} does not broadcast to {scores}")
 
 
 def check_packed(

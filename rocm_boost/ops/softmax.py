@@ -14,6 +14,10 @@ import triton.language as tl
 
 from rocm_boost.ops.portable import dot
 
+_EXCESS = tl.constexpr(2.0**-8)
+"""In base 2, what cutting a weight to bfloat16 takes off it on average."""
+_WITHOUT_EXCESS = tl.constexpr(2.0 ** -(2.0**-8))
+
 
 @triton.jit
 def pin(tile):
@@ -76,6 +80,12 @@ def add_carefully(peak, sums, scores, visible, values, scale, S: tl.constexpr):
 
 
 @triton.jit
+def scaled(sums, factor):
+    mass, total, total_tail = sums
+    return mass * factor, total * factor, total_tail * factor
+
+
+@triton.jit
 def quick_shift(peak, scale):
     """What `add_quickly` adds to each scaled score.
 
@@ -93,11 +103,43 @@ def add_quickly(shift, sums, scores, values, scale, S: tl.constexpr):
 
 
 @triton.jit
-def has_held(shift, sums, was_used):
-    """Whether the sums are still right after `add_quickly`."""
+def add_rescaling(top, sums, scores, values, scale, S: tl.constexpr):
+    """`add_carefully` for a whole tile of bfloat16, in fewer instructions.
+
+    `top` is each row's largest scaled score so far. The sums are right if `is_precise(top)` holds.
+    """
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    decay = tl.exp2(top - new_top)
+    # With the excess, cutting the low bits off rounds a weight, and makes the largest exactly 1.
+    weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None] + _EXCESS))
     mass, total, total_tail = sums
-    size = mass + tl.sum(tl.abs(total), 1) + tl.sum(tl.abs(total_tail), 1)
-    held = (size < 2.0**120) & (tl.abs(tl.where(was_used, shift, 0.0)) < 2.0**11)
+    mass = mass * decay + tl.sum(weights, 1) * _WITHOUT_EXCESS
+    weights = (weights.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)
+    weights = weights.to(tl.bfloat16, bitcast=True)
+    total = dot(weights, values[0], total * decay[:, None])
+    if S.tail:
+        total_tail = dot(weights, values[1], total_tail * decay[:, None])
+    sums = (mass, total, total_tail)
+    return new_top, sums
+
+
+@triton.jit
+def is_precise(top):
+    """Whether float32 resolves `add_rescaling`'s excess beside these scaled scores."""
+    return tl.min((tl.abs(top) < 2.0**14).to(tl.int32), 0) == 1
+
+
+@triton.jit
+def has_held(shift, sums, was_used, was_lowered=None):
+    """Whether the sums are still right after `add_quickly`.
+
+    `was_lowered` says that the weights were made tiny, so that tiny values may have been lost.
+    """
+    mass, total, total_tail = sums
+    size = tl.sum(tl.abs(total), 1) + tl.sum(tl.abs(total_tail), 1)
+    held = (mass + size < 2.0**125) & (tl.abs(tl.where(was_used, shift, 0.0)) < 2.0**11)
+    if was_lowered is not None:
+        held &= tl.where(was_lowered, size, 1.0) > 2.0**-108
     return tl.min(held.to(tl.int32), 0) == 1
 
 

@@ -1,6 +1,7 @@
 """Launch shapes for our kernels: a few candidates per GPU family, the most promising first.
 
-The AMD rows are ordered by compile counts (`benchmarks/kernel_assembly.py`), not by timings.
+The AMD rows are ordered by compile counts (`benchmarks/kernel_assembly.py`), not by timings. Others
+timed the tiles in `_AITER`, but with another kernel.
 """
 
 from __future__ import annotations
@@ -55,17 +56,33 @@ _Rows = dict[int, list[tuple[int, ...]]]
 # RDNA 3 holds each matrix operand twice, so its tiles are narrower than RDNA 4's.
 _RDNA_3: _Rows = {
     32: [(128, 32, 4, 1), (64, 32, 4, 1), (128, 64, 8, 1)],
-    64: [(128, 16, 4, 1), (128, 32, 4, 1), (64, 64, 4, 1)],
+    64: [(128, 16, 4, 1), (64, 64, 4, 1)],
     80: [(64, 32, 4, 1), (128, 16, 4, 1), (128, 32, 8, 1)],
-    96: [(64, 32, 4, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
-    128: [(128, 16, 8, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
+    96: [(64, 32, 4, 1), (64, 16, 4, 1)],
+    128: [(128, 16, 8, 1), (64, 16, 4, 1)],
     256: [(64, 16, 4, 1), (128, 16, 8, 1), (64, 32, 4, 1)],
+}
+# float16 rescales its sums at each step, so narrow steps cost more. It has registers for wider ones.
+_RDNA_3_FP16: _Rows = _RDNA_3 | {
+    64: [(128, 32, 4, 1), (64, 64, 4, 1), (128, 16, 4, 1)],
+    80: [(64, 32, 4, 1), (128, 32, 8, 1), (128, 16, 4, 1)],
+    96: [(64, 32, 4, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
+    128: [(128, 32, 8, 1), (128, 16, 8, 1), (64, 16, 4, 1)],
 }
 _RDNA_4: _Rows = {
     96: [(128, 32, 4, 1), (128, 64, 8, 1), (64, 32, 4, 1)],
     128: [(128, 32, 8, 1), (128, 64, 8, 1), (64, 32, 4, 1)],
-    256: [(128, 16, 8, 1), (128, 32, 8, 1), (64, 16, 4, 1)],
+    256: [(128, 16, 8, 1), (64, 16, 4, 1)],
 }
+# Beside a tile of the mask, RDNA 3 has registers for 32 keys only up to a cover of 80.
+_RDNA_3_ROW_MASK: _Rows = {
+    64: [(128, 32, 8, 1), (64, 32, 4, 1)],
+    80: [(64, 32, 4, 1), (64, 16, 4, 1)],
+    96: [(64, 16, 4, 1), (128, 16, 8, 1)],
+    128: [(128, 16, 8, 1), (64, 16, 4, 1)],
+    256: _RDNA_3[256],
+}
+_RDNA_4_ROW_MASK: _Rows = {128: [(128, 32, 8, 1), (64, 32, 4, 1)], 256: [(128, 16, 8, 1)]}
 _INSTINCT: _Rows = {
     128: [(128, 64, 4, 1), (128, 32, 4, 2), (64, 64, 4, 1)],
     256: [(64, 32, 4, 1), (128, 32, 8, 1)],
@@ -82,6 +99,7 @@ _NVIDIA_RAGGED: _Rows = _NVIDIA | {
     128: [(64, 32, 4, 3, 3), (64, 64, 4, 3)],
 }
 _NVIDIA_CAUSAL: _Rows = _NVIDIA | dict.fromkeys((64, 80), _NVIDIA[128])
+_NVIDIA_ROW_MASK: _Rows = {128: [(128, 64, 8, 3), (64, 64, 4, 2)], 256: _NVIDIA[256]}
 _ANY_GPU: _Rows = {128: [(64, 32, 4, 1), (32, 16, 2, 1)], 256: [(32, 16, 4, 1)]}
 
 _ATTENTION = {
@@ -93,6 +111,22 @@ _ATTENTION = {
     "gfx1250": _INSTINCT,
     "NVIDIA": _NVIDIA,
 }
+_ROW_MASK = {
+    "RDNA 3": _RDNA_3_ROW_MASK,
+    "RDNA 3.5": _RDNA_3_ROW_MASK,
+    "RDNA 4m": _RDNA_4_ROW_MASK,
+    "RDNA 4": _RDNA_4_ROW_MASK,
+    "NVIDIA": _NVIDIA_ROW_MASK,
+}
+# Timed with aiter's Triton attention on gfx1100, gfx1151 and gfx1201 (ROCm/aiter#2397, #4188).
+# Each has the widest cover of the head dim at which our kernel's loops do not spill with it.
+_AITER: dict[str, dict[tuple[int, ...], int]] = {
+    "RDNA 3": {(128, 64, 8, 1, 6): 64},
+    "RDNA 3.5": {(128, 64, 8, 1, 2): 64, (64, 32, 4, 2, 1): 80},
+    "RDNA 4": {(128, 32, 8, 1, 6): 128},
+}
+_FEW_REGISTERS = frozenset({"gfx1102", "gfx1103"})
+"""Six waves leave each 160 registers on these cards, and 240 on gfx1100."""
 
 # Paged attention. A server's start waits for every candidate to compile, so there are few.
 # RDNA keeps to one stage: vLLM's source reports bad output from more on gfx12.
@@ -170,17 +204,31 @@ def _row(rows: _Rows, head_dim: int) -> list[tuple[int, ...]]:
 
 @cache
 def attention_tiles(
-    target: str, head_dim: int, *, causal: bool = False, ragged: bool = False, fp16: bool = False
+    target: str,
+    head_dim: int,
+    *,
+    causal: bool = False,
+    ragged: bool = False,
+    fp16: bool = False,
+    row_mask: bool = False,
+    arch: str | None = None,
 ) -> tuple[AttentionTile, ...]:
-    """Candidates for a GPU family. `ragged` means a packed batch of several sequences."""
+    """Candidates for a GPU family. `arch` leaves out those that do not suit one of its cards.
+
+    `ragged` means a packed batch of several sequences, and `row_mask` a mask that every tile reads.
+    """
     rows = _ATTENTION.get(target, _ANY_GPU)
-    if target == "NVIDIA" and (causal or ragged):
+    if row_mask:
+        rows = _ROW_MASK.get(target, rows)
+    elif fp16 and rows is _RDNA_3:
+        rows = _RDNA_3_FP16
+    elif target == "NVIDIA" and (causal or ragged):
         rows = _NVIDIA_CAUSAL if causal else _NVIDIA_RAGGED
     tiles = [AttentionTile(*tile) for tile in _row(rows, head_dim)]
-    if (
-        fp16 and head_dim <= 128
-    ):  # float16 rescales its sums at each step, so narrow ones cost more.
-        tiles.sort(key=lambda tile: tile.block_n == 16)
+    if not row_mask and arch not in _FEW_REGISTERS:
+        cover = sum(split_head_dim(head_dim))
+        timed = _AITER.get(target, {}).items()
+        tiles[1:1] = [AttentionTile(*tile) for tile, widest in timed if cover <= widest]
     return tuple(tiles)
 
 

@@ -8,7 +8,7 @@ from rocm_boost.calls.launch.call import Launch
 from rocm_boost.calls.launch.specs import (
     PackedPrefillSpec,
 )
-from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.calls.sdpa.spec import ODD_MASK, SdpaSpec
 from rocm_boost.dispatch.patch import (
     Example,
     Implementation,
@@ -45,8 +45,8 @@ def _guard(spec: SdpaSpec | PackedPrefillSpec) -> str | None:
 
 
 def _guard_sdpa(spec: SdpaSpec) -> str | None:
-    if spec.masked:
-        return "a mask"
+    if spec.odd_mask or (spec.masked and spec.causal):
+        return ODD_MASK
     if spec.recorded:
         return "a dispatch mode would not see it"
     if spec.backend_is_chosen and _NAME not in process.settings.enabled:
@@ -57,8 +57,16 @@ def _guard_sdpa(spec: SdpaSpec) -> str | None:
 def _candidates(spec: SdpaSpec | PackedPrefillSpec) -> list[Values]:
     ragged = isinstance(spec, PackedPrefillSpec) and spec.sequences > 1
     target = devices.kernel_target(spec.device.index)
-    fp16 = spec.dtype == "float16"
-    tiles = attention_tiles(target, spec.head_dim, causal=spec.causal, ragged=ragged, fp16=fp16)
+    mask = spec.mask if isinstance(spec, SdpaSpec) else None
+    tiles = attention_tiles(
+        target,
+        spec.head_dim,
+        causal=spec.causal,
+        ragged=ragged,
+        fp16=spec.dtype == "float16",
+        row_mask=mask is not None and mask.has_rows,
+        arch=spec.device.arch,
+    )
     return [tile._asdict() for tile in tiles]
 
 
@@ -81,8 +89,8 @@ def _prepare_sdpa(spec: SdpaSpec, values: Values) -> Runner:
     tile = _tile(values)
 
     def run(call: SdpaCall) -> Any:
-        query, key, value = call.query, call.key, call.value
-        return attention(query, key, value, causal=spec.causal, scale=call.scale, tile=tile)
+        query, key, value, mask = call.query, call.key, call.value, call.mask
+        return attention(query, key, value, mask, causal=spec.causal, scale=call.scale, tile=tile)
 
     return run
 
@@ -142,6 +150,15 @@ def _sdpa(head_dim: int, tokens: int = 3520, heads: int = 16) -> Example:
     )
 
 
+def _masked(model: str, tokens: int, padding: tuple[int, int], **options: Any) -> Example:
+    return Example(
+        f"{model}'s mask, {tokens:,} tokens",
+        "diffusers:masked_attention",
+        {"tokens": tokens, "padding": padding, "heads": 24, "head_dim": 128, **options},
+        small={"tokens": 72, "padding": (10, 30), "heads": 1},
+    )
+
+
 _RAGGED = [16 + 496 * (number * 37 % 64) // 63 for number in range(64)]
 """64 lengths, spread evenly from 16 to 512 and shuffled."""
 
@@ -179,6 +196,8 @@ PATCH = Patch(
         *(_encoder("ragged, ", head_dim, lengths=_RAGGED) for head_dim in (64, 128)),
         *(_sdpa(head_dim) for head_dim in (64, 72, 80, 128)),
         _sdpa(128, tokens=9216, heads=32),
+        _masked("HunyuanVideo", 4936, (4720, 4936)),
+        _masked("Chroma", 4608, (40, 512), as_chroma=True),
         Example(
             "SGLang vision, head dim 80",
             "sglang:vision_prefill",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.calls.sdpa.spec import ODD_MASK, SdpaSpec
 from rocm_boost.dispatch.patch import (
     Example,
     Implementation,
@@ -24,12 +24,16 @@ _GATE = frozenset({"gfx1151", "gfx1200", "gfx1201"})
 
 
 def _guard(spec: SdpaSpec) -> str | None:
-    if spec.masked or spec.causal:
-        return "a mask, or causal attention"
+    if spec.causal:
+        return "causal attention"
+    if spec.odd_mask:
+        return ODD_MASK
     return spec.unsupported or not_half(spec.dtype)
 
 
 def _rule(spec: SdpaSpec) -> str | None:
+    if spec.masked:
+        return "only calls without a mask were timed"
     return None if spec.dtype == "bfloat16" else "only bfloat16 was timed"
 
 
@@ -51,8 +55,9 @@ def _prepare(spec: SdpaSpec, values: Values) -> Runner:
     rows = int(values["rows"])
 
     def run(call: SdpaCall) -> Any:
+        options: dict[str, Any] = {"scale": call.scale, "grouped": call.grouped}
         return chunked_attention(
-            *call.inputs(), rows=rows, scale=call.scale, grouped=call.grouped, sdpa=call.function
+            *call.inputs(), call.mask, rows=rows, sdpa=call.function, **options
         )
 
     return run

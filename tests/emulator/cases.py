@@ -38,6 +38,12 @@ class Case(NamedTuple):
         assert self.may_spill or "scratch_" not in assembly, "it spills registers"
 
 
+def _masked(problems, dtype, dim, *, in_ci=False, **kind):
+    row_mask = problems is attention.row_mask
+    settings = partial(attention.settings, dtype=dtype, first_dim=dim, row_mask=row_mask)
+    return Case("attention_kernel", settings, partial(problems, **kind), in_ci=in_ci)
+
+
 def _paged(name, form, dims=(), *, in_ci=False):
     """Prefill and decode in one form: with every tile, or with the first at each of `dims`."""
     steps = {"prefill": (prefill_tiles, paged.prefill), "decode": (decode_tiles, paged.decode)}
@@ -96,6 +102,11 @@ CASES = {
     **_conv("split", "pre-padded", "wide"),
     **_conv("fp32", "aligned"),
     **_conv("fp32", "temporal-odd", tiles=conv.every_tile),
+    "key-mask-additive": _masked(attention.key_mask, bfloat16, 128, additive=True, in_ci=True),
+    "key-mask-boolean-fp16": _masked(attention.key_mask, float16, 72, additive=False),
+    "row-mask-additive": _masked(attention.row_mask, bfloat16, 128, additive=True, aligned=True),
+    "row-mask-boolean": _masked(attention.row_mask, bfloat16, 72, additive=False, aligned=True),
+    "row-mask-odd-fp16": _masked(attention.row_mask, float16, 64, additive=True, aligned=False),
     "dequantize": Case(
         "dequantize_kernel",
         partial(dequantize.settings, dtype=float16),

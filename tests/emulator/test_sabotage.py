@@ -11,6 +11,7 @@ from tests.emulator.problem import WrongAmountOfWork, WrongAnswer
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["gfx1151", "gfx1201"])]
 
+HEADER, BRANCH = "Inner Loop Header", "s_cbranch_scc"
 BARRIER = r"s_barrier\n|s_barrier_signal -1\s+s_barrier_wait -1\n"
 
 
@@ -20,10 +21,12 @@ def sabotage(arch, compiler):
 
     def check(name, pattern, replacement):
         def edit(assembly):
-            before, header, loop = assembly.partition("Inner Loop Header")
-            damaged, count = re.subn(pattern, replacement, loop, count=1)
+            before, *loops = assembly.split(HEADER)
+            # Attention's first loop, which finds maxima, is only for large scores.
+            main = next(i for i, loop in enumerate(loops) if "v_max" not in loop.split(BRANCH)[0])
+            loops[main], count = re.subn(pattern, replacement, loops[main], count=1)
             assert count, f"no {pattern} in the loop"
-            return before + header + damaged
+            return HEADER.join([before, *loops])
 
         card, case = Card(arch, compiler(), edit), CASES[name]
         case.check(card, case.settings(card.family)[0])

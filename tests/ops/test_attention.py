@@ -154,9 +154,9 @@ def test_peaked_scores(device, dtype, gain, window):
 @pytest.mark.parametrize(("lead", "size"), [(40, 1), (85, 1), (200, 1), (40, 1e30)])
 def test_a_key_far_above_the_edge_tile_overflows_nothing(device, lead, size):
     q, k, v = randoms(device, 1, 1, 40, 16)
-    q[..., 0], k[..., 0], k[..., 3, 0] = 1, 0, lead * 4
+    q[..., 0], k[..., 0], k[..., 23, 0] = 1, 0, lead * 4
     v *= size
-    assert torch.equal(attention(q, k, v, tile=TALL), v[:, :, 3:4].expand_as(v))
+    assert torch.equal(attention(q, k, v, tile=TALL), v[:, :, 23:24].expand_as(v))
 
 
 def test_empty_inputs(device):
@@ -299,7 +299,8 @@ def test_batches_must_match(device):
 @pytest.mark.parametrize("dim", [32, 48, 64, 72, 80, 96, 128, 144, 160, 192, 256])
 def test_every_tile_for_this_gpu(dim, causal, dtype):
     q, k, v = randoms("cuda", 333, 2, dim, dtype=dtype)
-    q[200:] *= 60  # These blocks start again.
+    q[128:256] *= 60  # These blocks rescale their sums, and the next ones start again.
+    q[256:] *= 6000
     for tile in attention_tiles(kernel_target(0), dim, causal=causal):
         dense = attention(*map(as_dense, (q, k, v)), causal=causal, tile=tile)
         assert_accurate(dense, *map(as_dense, (q, k, v)), causal=causal)

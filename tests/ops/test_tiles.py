@@ -40,9 +40,9 @@ def test_every_target_has_a_few_distinct_candidates(target):
     rows = [tiles.gemm_tiles(target)] + [
         tiles.attention_tiles(target, dim, **{option: True})
         for dim in range(16, 257)
-        for option in ("causal", "ragged", "fp16")
+        for option in ("causal", "ragged", "fp16", "row_mask")
     ]
-    assert all(1 <= len(set(row)) == len(row) <= 4 for row in rows)
+    assert all(1 <= len(set(row)) == len(row) <= 5 for row in rows)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -55,8 +55,24 @@ def test_a_server_has_few_paged_tiles_to_compile_and_amd_has_one_stage(target, s
 
 def test_float16_takes_wider_steps_first():
     bf16, fp16 = (tiles.attention_tiles("RDNA 3", 128, fp16=flag) for flag in (False, True))
-    assert set(bf16) == set(fp16)
+    assert set(bf16) < set(fp16)
     assert fp16[0].block_n > bf16[0].block_n
+
+
+@pytest.mark.parametrize(
+    ("arch", "tile", "widest"),
+    [
+        ("gfx1100", (128, 64, 8, 1, 6), 64),
+        ("gfx1102", (128, 64, 8, 1, 6), None),
+        ("gfx1151", (128, 64, 8, 1, 2), 64),
+        ("gfx1151", (64, 32, 4, 2, 1), 80),
+        ("gfx1201", (128, 32, 8, 1, 6), 128),
+    ],
+)
+def test_aiters_tiles_are_offered_where_they_do_not_spill(arch, tile, widest):
+    family = architectures.family(arch)
+    dims = [dim for dim in range(16, 257) if tile in tiles.attention_tiles(family, dim, arch=arch)]
+    assert max(dims, default=None) == widest
 
 
 def test_tiles_import_neither_torch_nor_triton():
@@ -80,6 +96,19 @@ def test_first_rdna_tiles_have_clean_loops_and_fewer_instructions_than_vllm():
         print(json.dumps([[str(row), row.share, row.problems] for row in rows]))
     """)
     assert [line for line, share, problems in rows if problems or not 0.1 < share <= 0.8] == []
+
+
+@pytest.mark.slow
+def test_masked_rdna_tiles_have_clean_loops():
+    rows = compiling("""
+        import json
+        from benchmarks.kernel_assembly import attention_rows
+
+        cases = [("gfx1151", "boolean-scores"), ("gfx1201", "additive-keys")]
+        rows = [next(attention_rows(arch, 128, mask=mask)) for arch, mask in cases]
+        print(json.dumps([[str(row), row.problems] for row in rows]))
+    """)
+    assert [line for line, problems in rows if problems] == []
 
 
 @pytest.mark.slow
@@ -150,12 +179,12 @@ def test_the_oldest_supported_triton_compiles_every_form_of_our_kernels():
         from rocm_boost.hardware.architectures import family
         from rocm_boost.ops import attention, tiles
 
-        def attend(arch, dim, dtype, causal, packed):
+        def attend(arch, dim, dtype, causal, packed, mask=None):
             x = torch.empty((300, 2, dim) if packed else (1, 2, 300, dim), dtype=dtype)
             spans = (torch.zeros(2, dtype=torch.int32),) * 4 if packed else None
             tile = tiles.attention_tiles(family(arch), dim)[0]
             band = attention.band(causal, (None, None))
-            launch = attention.plan(x, x, x, x, spans, 300, 0.1, *band, tile, family(arch))
+            launch = attention.plan(x, x, x, x, spans, 300, 0.1, *band, tile, family(arch), mask)
             return compile_for(arch, launch.kernel, *launch.args, **launch.options)
 
         figures = []
@@ -163,11 +192,13 @@ def test_the_oldest_supported_triton_compiles_every_form_of_our_kernels():
             figures.append(attend(arch, 72, torch.bfloat16, False, False))
             figures.append(attend(arch, 128, torch.float16, True, True))
             figures += [row.figures for row in gemm_rows(arch)]
+        for mask in (torch.zeros(1, 300), torch.ones(300, 300, dtype=torch.bool)):
+            figures.append(attend("gfx1201", 32, torch.bfloat16, False, False, mask))
         print(json.dumps([triton.__version__, [kernel.loop_matrix for kernel in figures]]))
     """
     version, matrix_instructions = compiling(program, triton=OLDEST_TRITON)
     assert version == "{}.{}.0".format(*toolchain.OLDEST)
-    assert len(matrix_instructions) == 9
+    assert len(matrix_instructions) == 11
     assert all(matrix_instructions)
 
 

@@ -70,9 +70,9 @@ def test_a_scale_may_be_any_number_that_sdpa_takes(patch, number, prepare, make)
 
 
 def test_what_it_cannot_do_stays_stock(make, device):
-    hidden = torch.ones(20, 20, dtype=torch.bool, device=device).tril()
+    learned = torch.zeros(20, 20, dtype=torch.bfloat16, device=device, requires_grad=True)
     with boosted(enable=KERNEL) as boost:
-        hosts.dispatcher(*make(), attn_mask=hidden)
+        assert hosts.dispatcher(*make(), attn_mask=learned).requires_grad
         hosts.dispatcher(*make(), dropout_p=0.1)
         assert hosts.dispatcher(*make(grad=True)).requires_grad
         hosts.dispatcher(*make(dtype=torch.float32))
@@ -87,7 +87,8 @@ def test_under_a_repair_it_takes_what_it_can_and_the_repair_the_rest(make, devic
     with boosted(arch="gfx1151", enable=KERNEL) as boost:
         assert_right(hosts.transformers(*inputs), inputs)
         assert_right(hosts.transformers(*inputs, hidden.to(device)), inputs, attn_mask=hidden)
-    assert (boost.calls(KERNEL), boost.calls("vision-attention")) == (1, 2)
+        assert_right(hosts.transformers(*make(72, grad=True)), inputs)
+    assert (boost.calls(KERNEL), boost.calls("vision-attention")) == (2, 3)
 
 
 @pytest.mark.slow

@@ -76,6 +76,14 @@ def test_float16_was_not_timed_so_it_must_be_enabled():
         assert len(calls_at_full_size(dtype=torch.float16)) == 16
 
 
+def test_masks_were_not_timed_so_they_must_be_enabled(fused):
+    inputs, mask = tensors(32), torch.ones(20, 20, dtype=torch.bool).triu()
+    for enable in (None, "chunking"):
+        with chunking(enable=enable):
+            assert_close(hosts.dispatcher(*inputs, attn_mask=mask), reference(*inputs, mask))
+    assert rows(fused) == [20, 8, 8, 4]
+
+
 def test_set_changes_the_parameters_and_turns_nothing_on():
     with boosted(arch="gfx1201", set="chunking.rows=3000,chunking.heads=4"):
         assert calls_at_full_size(heads=4) == [3000, 3000, 2192]
@@ -117,14 +125,13 @@ def test_holds_one_output_and_one_chunk():
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ({}, {"attn_mask": torch.ones(20, 20, dtype=torch.bool).triu()}),
         ({}, {"is_causal": True}),
         ({}, {"dropout_p": 0.5}),
         ({"grad": True}, {}),
         ({"queries": 8}, {}),
         ({"kv_heads": 1}, {}),
     ],
-    ids=["mask", "causal", "dropout", "gradients", "one chunk", "broadcast keys"],
+    ids=["causal", "dropout", "gradients", "one chunk", "broadcast keys"],
 )
 def test_guards_hold_even_when_enabled(call, shape, options):
     inputs = tensors(32, **shape)

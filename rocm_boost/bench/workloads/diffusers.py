@@ -10,7 +10,7 @@ from torch import Tensor
 from rocm_boost.bench.workloads import Job, reference, require
 from rocm_boost.bench.workloads.inputs import Inputs
 
-__all__ = ["attention", "processor", "qwen_attention", "vae_attention"]
+__all__ = ["attention", "masked_attention", "processor", "qwen_attention", "vae_attention"]
 
 
 def attention(
@@ -30,6 +30,31 @@ def attention(
     return Job(
         lambda: host.dispatch_attention_fn(query, key, value, is_causal=causal),
         lambda: reference.batch_attention(query, key, value, causal=causal),
+    )
+
+
+def masked_attention(
+    inputs: Inputs,
+    *,
+    tokens: int,
+    padding: tuple[int, int],
+    heads: int,
+    head_dim: int,
+    as_chroma: bool = False,
+) -> Job:
+    """The dispatcher, with the keys from `padding[0]` to `padding[1]` masked.
+
+    Most models pass a boolean for each key. Chroma passes a 1 or a 0 to add to each score.
+    """
+    host = require("diffusers.models.attention_dispatch", "dispatch_attention_fn")
+    query, key, value = (inputs.normal(1, tokens, heads, head_dim) for _ in range(3))
+    seen = torch.ones(1, tokens, dtype=torch.bool, device=inputs.device)
+    seen[:, slice(*padding)] = False
+    bias = (seen & seen.T).to(inputs.dtype) if as_chroma else seen.to(inputs.dtype).log()
+    mask = (bias if as_chroma else seen)[None, None]
+    return Job(
+        lambda: host.dispatch_attention_fn(query, key, value, attn_mask=mask),
+        lambda: reference.attention(query[0], key[0], value[0], bias=bias)[None],
     )
 
 

@@ -37,10 +37,12 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     first: int = 0,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Attention over one sequence, laid out [tokens, heads, head_dim].
 
     The first query stands at key `first`. A query sees keys less than `window` away from it.
+    `bias` is added to each head's scores, and has one row or one for each query.
     """
     tokens, heads, head_dim = query.shape
     group = heads // key.shape[1]
@@ -53,6 +55,8 @@ def attention(
         for start in range(0, tokens, step):
             rows = slice(start, start + step)
             scores = query[rows, head].double() @ keys.T * head_dim**-0.5
+            if bias is not None:
+                scores += bias.expand(tokens, -1)[rows]
             if causal:
                 scores.masked_fill_(key_at > query_at[rows, None], -torch.inf)
             if window is not None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rocm_boost.calls import context
-from rocm_boost.calls.sdpa import rescue
+from rocm_boost.calls.sdpa import masks, rescue
 from rocm_boost.calls.sdpa.backends import backend_is_chosen, math_backend
 from rocm_boost.calls.sdpa.spec import SdpaSpec
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, below_the_site, by_shortcut, kernels_of_ours
@@ -22,6 +22,7 @@ from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.call import Call
 from rocm_boost.hardware import devices
 from rocm_boost.hardware.devices import Device
+from rocm_boost.ops.attention_mask_layout import part_of
 from rocm_boost.ops.launch_check import backend_for
 from rocm_boost.ops.unfused import unfused_attention
 from rocm_boost.tuning import conditions
@@ -181,6 +182,7 @@ class SdpaCall(Call):
         }
         if reason := (None if recorded else self.restriction) or self._why_unsupported():
             return SdpaSpec(device, unsupported=reason, **fields)
+        odd_mask = self._has_odd_mask()
         spec = SdpaSpec(
             device,
             batch=query.size(0),
@@ -189,6 +191,8 @@ class SdpaCall(Call):
             queries=query.size(2),
             keys=key.size(2),
             masked=self.mask is not None,
+            mask=None if self.mask is None or odd_mask else masks.kind_of(self.mask),
+            odd_mask=odd_mask,
             causal=bool(self.causal),
             strided=any(t.stride(2) != head_dim for t in self.inputs()),
             backend_is_chosen=self.is_replaced or backend_is_chosen(),
@@ -214,6 +218,12 @@ class SdpaCall(Call):
             return "no data"
         return None if is_regular(query, key, value, self.grouped) else "an unusual shape"
 
+    def _has_odd_mask(self) -> bool:
+        if self.mask is None:
+            return False
+        # The math kernel refuses a mask in a causal call.
+        return bool(self.causal) or not masks.fits(self.mask, self.query, self.key)
+
     def backend(self) -> str:
         return backend_for(*self.inputs(), self.mask, bool(self.causal), bool(self.grouped))
 
@@ -238,20 +248,16 @@ class SdpaCall(Call):
         shape = (batch, self.key.size(1), keys, head_dim)
         key, value = (seeds.like(tensor, shape) for tensor in (self.key, self.value))
         if mask is not None:
-            whole = (batch, heads, queries, keys)[4 - mask.ndim :]
-            pairs = zip(mask.shape, whole, strict=True)
-            mask = seeds.like(mask, [1 if given == 1 else size for given, size in pairs])
-            if mask.dtype == torch.bool:  # A row that sees no key has no right answer.
-                mask[..., :1].fill_(True)
+            mask = masks.seeded(seeds, mask, (batch, heads, queries, keys))
         return dataclasses.replace(self, query=query, key=key, value=value, mask=mask)
 
     def slice_if_oversized(self, free_bytes: int) -> SdpaCall | None:
         needed = self.math_bytes()
-        if needed <= free_bytes or self.mask is not None or self.backend() != "math":
+        if needed <= free_bytes or self._has_odd_mask() or self.backend() != "math":
             return None
         # The first queries, because SDPA counts causal positions from there.
         rows = min(_SLICE_ROWS, self.query.size(2) * free_bytes // (4 * needed))
-        return dataclasses.replace(self, query=self.query[:, :, : max(rows, 1)])
+        return self._of_queries(slice(None), slice(None), slice(max(rows, 1)))
 
     def slice_under_repair(self, free_bytes: int) -> SdpaCall | None:
         """Part of the call to check candidates on, if the repair costs too much to race."""
@@ -259,9 +265,13 @@ class SdpaCall(Call):
         if not (is_slow or conditions.is_paused() or self.slice_if_oversized(free_bytes)):
             return None
         group = self.query.size(1) // self.key.size(1)
-        query = self.query[:1, : _SAMPLE_KV_HEADS * group, :_SAMPLE_ROWS]
+        part = self._of_queries(slice(1), slice(_SAMPLE_KV_HEADS * group), slice(_SAMPLE_ROWS))
         key, value = (tensor[:1, :_SAMPLE_KV_HEADS] for tensor in (self.key, self.value))
-        return dataclasses.replace(self, query=query, key=key, value=value)
+        return dataclasses.replace(part, key=key, value=value)
+
+    def _of_queries(self, *parts: slice) -> SdpaCall:
+        mask = None if self.mask is None else part_of(self.mask, *parts)
+        return dataclasses.replace(self, query=self.query[parts], mask=mask)
 
 
 def math_bytes(query: Tensor, key: Tensor) -> int:

@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 from rocm_boost.calls import context, tracing
+from rocm_boost.calls.sdpa import masks
 from rocm_boost.calls.sdpa.backends import backend_is_chosen, switched_to, switches
 from rocm_boost.calls.sdpa.call import UNKNOWN_KEYWORD, SdpaCall, is_regular, math_bytes
 from rocm_boost.calls.sdpa.eager import eager_route
 from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT, launch_failures
-from rocm_boost.calls.sdpa.spec import UNBOUNDED, SdpaSpec
+from rocm_boost.calls.sdpa.spec import UNBOUNDED, MaskKind, SdpaSpec
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, as_decided
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.decision import PatchKind
@@ -163,12 +164,12 @@ def _who_may_take(
         spec = _describe(where, dtype, *about)
         fails = dispatcher.can_rescue(spec.device) and launch_failures(spec.device, where, dtype)
         spec = dataclasses.replace(spec, cannot_launch=bool(fails), oversized=oversized)
-        return _at_its_largest(spec, *traced.layouts[:3]) if traced.layouts else spec
+        return _at_its_largest(spec, *traced.layouts) if traced.layouts else spec
 
     def template() -> SdpaCall:
         spec = describe()
-        query, key, value, *masks = (layout.blank() for layout in traced.layouts)
-        options = (next(iter(masks), None), 0.0, spec.causal, None, spec.heads != spec.kv_heads)
+        query, key, value, *mask = (layout.blank() for layout in traced.layouts)
+        options = (next(iter(mask), None), 0.0, spec.causal, None, spec.heads != spec.kv_heads)
         return SdpaCall(query, key, value, *options, None, SDPA).cast()
 
     with tracing.noted() as traced:
@@ -179,8 +180,17 @@ def _who_may_take(
 
 def _at_its_largest(spec: SdpaSpec, *layouts: tracing.Layout) -> SdpaSpec:
     queries, keys = (each.shape[2] if each.is_fixed[2] else UNBOUNDED for each in layouts[:2])
-    strided = any(each.strides[2] != spec.head_dim for each in layouts)
-    return dataclasses.replace(spec, queries=queries, keys=keys, strided=strided)
+    strided = any(each.strides[2] != spec.head_dim for each in layouts[:3])
+    mask = _mask_kind(layouts[3]) if spec.masked and not spec.causal else None
+    return dataclasses.replace(spec, queries=queries, keys=keys, strided=strided, mask=mask)
+
+
+def _mask_kind(layout: tracing.Layout) -> MaskKind | None:
+    if len(layout.shape) > 4:
+        return None
+    empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
+    dtype = context.autocast_dtype(empty) or layout.dtype
+    return masks.kind_of(layout._replace(dtype=dtype, device=torch.device("meta")).blank())
 
 
 def _describe(

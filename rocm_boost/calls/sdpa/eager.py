@@ -38,6 +38,10 @@ def _decode_outline(query: Tensor, key: Tensor, autocast: object) -> tuple[Any, 
     return "decode", shape, keys, query.dtype, query.get_device(), autocast
 
 
+def _layout(mask: Tensor) -> tuple[Any, ...]:
+    return mask.shape, mask.stride(), mask.dtype, mask.get_device()
+
+
 def eager_route(  # noqa: C901 - Each further function call would cost every declined call.
     dispatcher: Dispatcher,
     site_restriction: str | None = None,
@@ -104,7 +108,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                         query.stride(),
                         key.stride(),
                         value.stride(),
-                        attn_mask is None,
+                        None if attn_mask is None else _layout(attn_mask),
                         not dropout_p,
                         not is_causal,
                         not enable_gqa,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rocm_boost.calls import words
 from rocm_boost.dispatch.call import Spec
@@ -10,6 +11,23 @@ from rocm_boost.tuning import sizes
 
 UNBOUNDED = 2**20
 """The length given to a call that is being traced, whose real length is not known yet."""
+ODD_MASK = "a mask that not all of SDPA's backends take"
+
+
+class MaskKind(NamedTuple):
+    """What decides how fast a mask is, besides its entries."""
+
+    entry_bytes: int
+    """1 for a boolean mask, and more for an additive one."""
+    has_heads: bool
+    has_rows: bool
+    """Each query has a row of its own. Without, it is a mask of keys."""
+    is_aligned: bool
+
+    def __str__(self) -> str:
+        entries = {1: "boolean", 2: "additive"}.get(self.entry_bytes, "float32")
+        heads = " for each head" if self.has_heads else ""
+        return f"{entries} mask of {'scores' if self.has_rows else 'keys'}{heads}"
 
 
 @dataclass(frozen=True)
@@ -36,16 +54,22 @@ class SdpaSpec(Spec):
     """torch would use its math kernel, and the score matrix does not fit in memory."""
     recorded: bool = False
     """A dispatch mode sees torch's operations, and would not see a Triton kernel."""
+    mask: MaskKind | None = None
+    """None also for an odd mask, and for a traced one whose layout is not known."""
+    odd_mask: bool = False
+    """Some of SDPA's backends refuse it, so only SDPA itself can say what it means."""
 
     @property
     def shape(self) -> str:
         heads = words.heads(self.heads, self.kv_heads, self.head_dim)
-        return words.listed(self.dtype, heads, self.causal and "causal", self.masked and "masked")
+        # A result that is stored as "masked" was for any mask, so no one kind may have that name.
+        mask = self.masked and str(self.mask or "masked")
+        return words.listed(self.dtype, heads, self.causal and "causal", mask)
 
     @property
     def size(self) -> str | None:
         if self.is_decode_step:
-            if not sizes.repays_a_trial(decode_bytes=self.nbytes, replayed=self.replayed):
+            if not sizes.repays_a_trial(decode_bytes=self._operand_bytes, replayed=self.replayed):
                 return None
             lengths = sizes.of_decode(self.batch, self.queries, self.keys)
         else:
@@ -60,6 +84,7 @@ class SdpaSpec(Spec):
         return words.listed(
             lengths,
             self.strided and "strided",
+            self.mask is not None and not self.mask.is_aligned and "mask unaligned",
             self.backend_is_chosen and "backend chosen",
             f"against {self.backend}",
         )
@@ -78,5 +103,12 @@ class SdpaSpec(Spec):
 
     @property
     def nbytes(self) -> int:
+        if (mask := self.mask) is None:
+            return self._operand_bytes
+        rows = (self.heads if mask.has_heads else 1) * (self.queries if mask.has_rows else 1)
+        return self._operand_bytes + self.batch * rows * self.keys * mask.entry_bytes
+
+    @property
+    def _operand_bytes(self) -> int:
         rows = self.heads * self.queries + self.kv_heads * self.keys
         return 4 * self.batch * rows * self.head_dim  # Two tensors of each size, in 16 bits.
