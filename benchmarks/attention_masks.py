@@ -138,9 +138,11 @@ def main() -> int:
     if DEVICE == "cpu" and not (args.small and triton.knobs.runtime.interpret):
         parser.error("without a GPU, set TRITON_INTERPRET=1 and pass --small")
     shapes = [(tokens, args.heads, dim) for tokens in args.tokens for dim in args.dim]
+    if args.small:
+        shapes = [(136, 1, 80)]
     print(f"{hardware()}, Triton {triton.__version__}, {args.dtype}")
     dtype = getattr(torch, args.dtype)
-    met = [print_shape(*shape, dtype) for shape in ([(136, 1, 80)] if args.small else shapes)]
+    met = [print_shape(tokens, heads, dim, dtype) for tokens, heads, dim in shapes]
     return int(not all(met))
 
 

@@ -62,7 +62,7 @@ _RDNA_3: _Rows = {
     128: [(128, 16, 8, 1), (64, 16, 4, 1)],
     256: [(64, 16, 4, 1), (128, 16, 8, 1), (64, 32, 4, 1)],
 }
-# float16 rescales its sums at each step, so narrow steps cost more. It has registers for wider ones.
+# float16 rescales its sums at each step, so narrow steps cost more. Wider ones do not spill.
 _RDNA_3_FP16: _Rows = _RDNA_3 | {
     64: [(128, 32, 4, 1), (64, 64, 4, 1), (128, 16, 4, 1)],
     80: [(64, 32, 4, 1), (128, 32, 8, 1), (128, 16, 4, 1)],
@@ -74,10 +74,9 @@ _RDNA_4: _Rows = {
     128: [(128, 32, 8, 1), (128, 64, 8, 1), (64, 32, 4, 1)],
     256: [(128, 16, 8, 1), (64, 16, 4, 1)],
 }
-# Beside a tile of the mask, RDNA 3 has registers for 32 keys only up to a cover of 80.
+# Beside a tile of the mask, RDNA 3 has registers for 32 keys only up to head dim 64.
 _RDNA_3_ROW_MASK: _Rows = {
     64: [(128, 32, 8, 1), (64, 32, 4, 1)],
-    80: [(64, 32, 4, 1), (64, 16, 4, 1)],
     96: [(64, 16, 4, 1), (128, 16, 8, 1)],
     128: [(128, 16, 8, 1), (64, 16, 4, 1)],
     256: _RDNA_3[256],

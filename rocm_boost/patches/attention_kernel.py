@@ -89,8 +89,9 @@ def _prepare_sdpa(spec: SdpaSpec, values: Values) -> Runner:
     tile = _tile(values)
 
     def run(call: SdpaCall) -> Any:
-        query, key, value, mask = call.query, call.key, call.value, call.mask
-        return attention(query, key, value, mask, causal=spec.causal, scale=call.scale, tile=tile)
+        return attention(
+            *call.inputs(), mask=call.mask, causal=spec.causal, scale=call.scale, tile=tile
+        )
 
     return run
 

@@ -6,6 +6,7 @@ import diffusers
 import pytest
 import torch
 import transformers
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from rocm_boost.calls.sdpa.call import SdpaCall
 from rocm_boost.calls.sdpa.stock import SDPA
@@ -136,6 +137,42 @@ def test_a_slice_for_a_trial_takes_its_part_of_the_mask(shape, monkeypatch):
         assert queries < 300
         assert_close(part.stock(), whole[:batch, :heads, :queries])
         assert part.seeded({}).stock().shape == part.query.shape
+
+
+def trial_inputs(scripted, tokens=600):
+    """The scripted kernel takes the mask too, and is the fastest way."""
+    scripted.kernel = lambda *inputs, mask, **_: reference(*inputs, mask).bfloat16()
+    scripted.seconds["kernel"] = 5e-3
+    return scripted.inputs(tokens), (torch.arange(tokens) < 500)[None, None, None]
+
+
+def test_each_kind_gets_a_trial_of_its_own(scripted):
+    inputs, keys = trial_inputs(scripted)
+    with boosted(disable="chunking,kv-layout") as boost:
+        dispatch_attention_fn(*inputs, keys)
+        scripted.seconds["kernel"] = 5e-2
+        scripted.rest()
+        dispatch_attention_fn(*inputs, keys.repeat(1, 1, 600, 1))
+    choices = {r.key.shape.rpartition(", ")[2]: r.choice.patch for r in scripted.stored()}
+    assert choices == {"boolean mask of keys": KERNEL, "boolean mask of scores": "stock"}
+    assert (boost.calls(KERNEL), boost.warnings) == (1, [])
+
+
+def test_a_seeded_mask_exposes_a_kernel_that_ignores_it(scripted):
+    inputs, keys = trial_inputs(scripted)
+    scripted.kernel = lambda *inputs, **_: reference(*inputs).bfloat16()
+    with boosted(disable="chunking,kv-layout"):
+        dispatch_attention_fn(*inputs, torch.ones_like(keys))
+    assert (scripted.choice(), scripted.outcomes()[KERNEL]) == ("stock", "wrong")
+
+
+def test_a_graph_for_any_length_finds_the_win_of_its_kind_of_mask(scripted):
+    inputs, keys = trial_inputs(scripted)
+    with boosted(disable="chunking,kv-layout"):
+        dispatch_attention_fn(*inputs, keys)
+    with boosted(disable="chunking,kv-layout,trial") as boost:
+        compiled(dispatch_attention_fn, backend="eager", dynamic=True)(*inputs, keys)
+    assert boost.calls(KERNEL) == 1
 
 
 def normal(*shape):
