@@ -149,24 +149,24 @@ def attention_kernel(
 
     # The edges go first. One is cut from these keys, so each row has a peak before the inner tiles.
     inner = tl.maximum(stop - 1 - start, 0) // S.block_n * S.block_n
-    if BANDED or S.row_mask:  # The last ones, so that a mask's tiles stay aligned.
-        begin, end = start, start + inner
-        rest = tl.minimum(end + S.block_n, high)
-        edge, size = end, rest - end
-    else:  # The first ones, to which many models give their largest scores.
-        begin, end, rest = stop - inner, stop, stop
-        edge, size = start, begin - start
-    # With no product outside a loop, NVIDIA's compiler would fetch the queries anew for each tile.
+    begin, end = start, start + inner
     peak, sums = softmax.empty(S)
-    peak, sums = steps.add_edge(peak, sums, operands, inner_mask, band, scale, edge, size, S)
-    others = (low, gap, rest, high)
     if BANDED:
-        peak, sums = steps.add_edges(peak, sums, operands, mask, band, scale, others, S)
-    elif masks is not None and not S.row_mask:
-        peak, sums = steps.add_edges(peak, sums, operands, mask, band, scale, others, NARROW)
+        edges = (low, gap, end, high)
+        peak, sums = steps.add_edges(peak, sums, operands, mask, band, scale, edges, S)
+    else:
+        edge, size = end, stop - end
+        # The first keys often score highest. But a mask of scores needs its tiles aligned.
+        if not S.row_mask:
+            edge, begin, end = start, start + size, stop
+        # With no product outside a loop, NVIDIA's compiler fetches the queries anew for each tile.
+        peak, sums = steps.add_edge(peak, sums, operands, inner_mask, band, scale, edge, size, S)
+        if masks is not None and not S.row_mask:
+            edges = (low, gap, stop, high)
+            peak, sums = steps.add_edges(peak, sums, operands, mask, band, scale, edges, NARROW)
 
     if query.dtype.element_ty == tl.bfloat16:
-        sampled = gap - low + size + high - rest
+        sampled = gap - low + high - start - inner
         sums, held = steps.add_inner_bfloat16(
             peak, sums, operands, inner_mask, scale, sampled, begin, end, S
         )

@@ -201,9 +201,11 @@ def _add_inner_quickly(shift, sums, operands, mask, scale, begin, end, S: tl.con
 @triton.jit
 def _lead(top, sampled, keys, S: tl.constexpr):
     """How many of the inner keys to follow the maximum over, going by `sampled` others."""
-    size = tl.max(tl.abs(top), 0) * tl.where(sampled < 8, 1.6, 1.0)  # So few understate it.
+    size, is_few = tl.max(tl.abs(top), 0), sampled < 8  # So few understate it.
+    is_modest = size < tl.where(is_few, 0.4, 1.0) * _MODEST
+    is_large = size < tl.where(is_few, 0.6, 1.0) * _LARGE
     quarter = tl.cdiv(tl.maximum(keys // 4, _LEAST_LEAD), S.block_n) * S.block_n
-    return tl.where(size < _MODEST, 0, tl.where(size < _LARGE, tl.minimum(quarter, keys), keys))
+    return tl.where(is_modest, 0, tl.where(is_large, tl.minimum(quarter, keys), keys))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Our attention kernel's masks and its ways with large scores, against float64."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rocm_boost.ops import attention as module
+from rocm_boost.ops import attention_steps as steps
 from rocm_boost.ops.attention import attention
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles
 from tests.rig.attention import reference, tensors
@@ -151,7 +153,6 @@ def test_offsets_past_31_bits(device, axis):
 @pytest.mark.parametrize("gain", [6, 30, 300])
 @pytest.mark.parametrize("kind", ["none", "causal", "keys", "added to keys", "scores"])
 def test_large_scores(device, gain, kind):
-    """Enough keys for the first tile to be an edge too."""
     q, k, v = tensors(80, queries=40, keys=300, heads=1, batch=1, device=device)
     seen = keys_in(300, (3, 295), device=device)
     masks = {"keys": seen, "added to keys": as_mask(seen, "lowest", q.dtype)}
@@ -159,10 +160,31 @@ def test_large_scores(device, gain, kind):
     check(q * gain, k * gain, v, masks.get(kind), causal=kind == "causal")
 
 
+@pytest.mark.parametrize(
+    ("gain", "outlier", "starts_again"),
+    [(1, None, False), (6, None, False), (20, None, False), (1, 0, False), (1, 700, True)],
+)
+def test_only_a_late_outlier_makes_a_block_start_again(device, gain, outlier, starts_again):
+    if device != "cpu":
+        pytest.skip("only the interpreter can be watched")
+    q, k, v = tensors(80, queries=128, keys=1600, heads=1, batch=1)
+    if outlier is not None:
+        k[:, :, outlier] *= 100
+    with mock.patch.object(steps, "add_edges", wraps=steps.add_edges) as second_attempt:
+        check(q * gain, k * gain, v, None, tile=AttentionTile(128, 32, 4, 1))
+    assert second_attempt.called == starts_again
+
+
+def test_tiny_values_survive_large_scores(device):
+    q, k, v = tensors(16, queries=8, keys=400, heads=1, batch=1, device=device)
+    q[..., 0], k[..., 0] = 20, 20
+    check(q, k, v * 1e-20, None)
+
+
 def test_a_rescaled_sum_of_many_weights_has_no_bias(device):
     """Every score is large, and they lie close together."""
     q, k, v = tensors(16, queries=64, keys=300, heads=1, batch=1, device=device)
-    q[..., 0], k[..., 0] = 20, 20
+    q[..., 0], k[..., 0] = 40, 40
     out = attention(q, k, torch.full_like(v, 1.9921875), tile=TILE)
     assert (out == 1.9921875).float().mean() > 0.95
 

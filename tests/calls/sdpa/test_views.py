@@ -50,8 +50,9 @@ def test_torchs_own_sdpa_and_causal_bias():
         for call in (SDPA, hosts.direct, hosts.dispatcher, hosts.transformers):
             output = call(*inputs, attn_mask=causal_lower_right(20, 27))
             assert_close(output, reference(*inputs, seen))
-    # `CausalBias` hands a program's own call on with a plain mask, which `kv-layout` takes.
-    assert sum(map(process.calls, SPEED_UPS)) == process.tally("kv-layout", "torch.sdpa").calls == 1
+    # `CausalBias` hands a program's own call on with a plain mask, which our kernel takes.
+    taken = process.tally("attention-kernel", "torch.sdpa").calls
+    assert sum(map(process.calls, SPEED_UPS)) == taken == 1
 
 
 def test_a_hosts_modules_show_everything_else_of_torchs(monkeypatch):
