@@ -66,7 +66,7 @@ _RDNA_3: _Rows = {
 # float16 rescales its sums at each step, so narrow steps cost more. Wider ones do not spill.
 _RDNA_3_FP16: _Rows = _RDNA_3 | {
     64: [(128, 32, 4, 1), (64, 64, 4, 1), (128, 16, 4, 1)],
-    80: [(64, 32, 4, 1), (128, 32, 8, 1), (128, 16, 4, 1)],
+    80: [(64, 32, 4, 1), (128, 32, 8, 1), (128, 16, 4, 1, 4)],
     96: [(64, 32, 4, 1, 4), (128, 32, 8, 1), (64, 16, 4, 1)],
     128: [(128, 32, 8, 1), (128, 16, 8, 1), (64, 16, 4, 1)],
 }
@@ -122,7 +122,7 @@ _ROW_MASK = {
 # Each has the widest cover of the head dim at which our kernel's loops do not spill with it.
 _AITER: dict[str, dict[tuple[int, ...], int]] = {
     "RDNA 3": {(128, 64, 8, 1, 6): 64},
-    "RDNA 3.5": {(128, 64, 8, 1, 2): 64, (64, 32, 4, 2, 1): 80},
+    "RDNA 3.5": {(128, 64, 8, 1, 2): 64, (64, 32, 4, 2, 1): 64},
     "RDNA 4": {(128, 32, 8, 1, 6): 128},
 }
 _FEW_REGISTERS = frozenset({"gfx1102", "gfx1103"})

@@ -149,13 +149,14 @@ def trial_inputs(scripted, tokens=600):
 def test_each_kind_gets_a_trial_of_its_own(scripted):
     inputs, keys = trial_inputs(scripted)
     with boosted(disable="chunking,kv-layout") as boost:
-        dispatch_attention_fn(*inputs, keys)
+        for _ in range(2):  # The second call leaves a plan, which must not serve the other kind.
+            dispatch_attention_fn(*inputs, keys)
         scripted.seconds["kernel"] = 5e-2
         scripted.rest()
         dispatch_attention_fn(*inputs, keys.repeat(1, 1, 600, 1))
     choices = {r.key.shape.rpartition(", ")[2]: r.choice.patch for r in scripted.stored()}
     assert choices == {"boolean mask of keys": KERNEL, "boolean mask of scores": "stock"}
-    assert (boost.calls(KERNEL), boost.warnings) == (1, [])
+    assert (boost.calls(KERNEL), boost.warnings) == (2, [])
 
 
 def test_a_seeded_mask_exposes_a_kernel_that_ignores_it(scripted):
