@@ -78,10 +78,10 @@ class Process:
         """Why fused backends fail, by card and by whether flash and efficient were on."""
         self.first_fits: dict[tuple[Device, int], bool] = {}
         """By card and bytes: whether the first call of that size fitted in memory."""
-        self.did_not_fit: set[Hashable] = set()
-        """The signatures of convolutions whose stock call has run out of memory."""
-        self.overseen: dict[Hashable, int] = {}
-        """How many stock calls of a class and size have been timed at their full size."""
+        self.did_not_fit: dict[Hashable, int] = {}
+        """By signature: the bytes that were free when a convolution ran out of memory."""
+        self.overseen: dict[Hashable, tuple[list[float], list[float]]] = {}
+        """By class and size: the seconds of the choice and of the runner-up, at full size."""
 
         self.thread = Thread()
         self.side_streams: dict[int, object] = {}

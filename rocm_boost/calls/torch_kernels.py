@@ -17,7 +17,7 @@ from rocm_boost.state import process
 Kernel = Callable[..., Tensor]
 
 _C: Any = torch._C
-_GPU_KEYS, _CPU_KEYS = (_C.DispatchKeySet(key) for key in (_C.DispatchKey.CUDA, _C.DispatchKey.CPU))
+GPU_KEYS, CPU_KEYS = (_C.DispatchKeySet(key) for key in (_C.DispatchKey.CUDA, _C.DispatchKey.CPU))
 _BACKEND_KEYS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _KEYS = ("CUDA", "CPU", "AutogradCUDA", "AutogradCPU", "Autograd", "CompositeImplicitAutograd", "")
 python_kernels: set[str] = torch.library._impls
@@ -73,7 +73,7 @@ def below(op: Any) -> Kernel:
         if first.is_nested or not (first.is_cuda or first.is_cpu):
             keys = _C._dispatch_keys(first) & _BACKEND_KEYS
         else:
-            keys = _GPU_KEYS if first.is_cuda else _CPU_KEYS
+            keys = GPU_KEYS if first.is_cuda else CPU_KEYS
         return redispatch(keys, first, *args, **kwargs)  # type: ignore[no-any-return]
 
     return torchs_own

@@ -57,7 +57,7 @@ class Decision:
     def plan(self) -> Runner | None:
         """`ROCM_BOOST_ENABLE`, else a stored result, else a trial, else the shipped rule."""
         candidate, contest = self._choose()
-        plan = self.plan_for(candidate) or self._overseen_stock()
+        plan = self._overseen(candidate)
         return pending.PendingTrial(contest, plan, self._decide_again).run if contest else plan
 
     def settle(self, template: Call) -> bool:
@@ -157,26 +157,32 @@ class Decision:
         candidate = self._chosen_by(guide) if guide else self._shipped
         if result and candidate == result.choice:  # A later release may no longer offer it.
             offered += filter(None, [candidate])
-        contest = self._contest(key, result, offered) if key and offered else None
+        # `oversight` has timed a later part at its full size, of which a sample says nothing.
+        is_beyond_samples = self._spec.is_sampled and key and key.part > 1
+        has_contest = offered and not is_beyond_samples
+        contest = self._contest(key, result, offered) if key and has_contest else None
         if reason := self._why_no_trial(contest, result):
             return self._settled(candidate, reason)
         return candidate, contest
 
     def _decide_again(self) -> Runner | None:
         self._forget_plans()
-        return self.plan_for(self._choose()[0]) or self._overseen_stock()
+        return self._overseen(self._choose()[0])
 
-    def _overseen_stock(self) -> Runner | None:
-        """For a stock call that has won only on a sample, and may be far slower at this size."""
-        spec, result = self._spec, self._found.result
-        if not (spec.is_sampled and result and result.choice == STOCK) or spec.replayed:
-            return None
-        usable = {c for each in self._speed_ups for c in each.candidates(spec)}
-        runner_up = oversight.runner_up(result, usable.__contains__)
-        if not (runner_up and conditions.are_on(spec.device)):
-            return None
-        watch = oversight.Oversight(spec, result, runner_up, self._prepare, self._forget_plans)
-        return watch.run if watch.is_due else None
+    def _overseen(self, candidate: Candidate | None) -> Runner | None:
+        """`plan_for`. A choice that has won only on a sample is timed at this size, too."""
+        spec, result, plan = self._spec, self._found.result, self.plan_for(candidate)
+        is_from_a_sample = result and result.key.part == 1 and result.choice == (candidate or STOCK)
+        if not (spec.is_sampled and result and is_from_a_sample) or spec.replayed:
+            return plan
+        usable = {STOCK, *(c for each in self._speed_ups for c in each.candidates(spec))}
+        rival = oversight.runner_up(result, candidate or STOCK, usable.__contains__)
+        if not (rival and conditions.are_on(spec.device)):
+            return plan
+        rivals = self.plan_for(None if rival == STOCK else rival)
+        runners = {candidate or STOCK: plan or run_stock, rival: rivals or run_stock}
+        watch = oversight.Oversight(spec, result, runners, self._forget_plans)
+        return watch.run if watch.turn() else plan
 
     def _settled(
         self, candidate: Candidate | None, unmeasured: str = ""

@@ -27,7 +27,7 @@ def _register_sdpa_kernel(module: ModuleType, swaps: Swaps, dispatcher: Dispatch
     _expect_kernels_from_python(module)
     from rocm_boost.calls.sdpa import torch_kernel
 
-    swaps.add(torch_kernel.Registration(dispatcher))
+    swaps.add(torch_kernel.registration(dispatcher))
 
 
 SDPA = Site("torch.sdpa", SdpaSpec, ("torch",), "", _register_sdpa_kernel, catch_all=True)

@@ -70,7 +70,9 @@ def convolve(
         target = kernel_target(x.get_device())
         tile = conv_tiles.conv_tiles(target, product, shape[1], geometry.is_folded(kernel))[0]
     _check_tile(tile)
-    tensors = (x, pack(weight, tile, split=split), None if bias is None else bias.contiguous(), out)
+    # A kernel reads memory, and would miss the sign of a view such as `z.conj().imag`.
+    bias = None if bias is None else bias.contiguous().resolve_neg()
+    tensors = (x.resolve_neg(), pack(weight.resolve_neg(), tile, split=split), bias, out)
     if not _launches.repeat((geometry, tile), tensors):
         _launches.run([plan(*tensors, kernel, geometry, tile)], (geometry, tile), tensors)
     return out

@@ -17,15 +17,11 @@ def laid_out_like(query: Tensor, output: Tensor) -> Tensor:
     return torch.empty_like(query).copy_(output)
 
 
+def volume_order(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last_3d if channels_last else torch.contiguous_format
+
+
 def empty_volume(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     """A new `[batch, channels, frames, height, width]` of the tensor's dtype and device."""
-    order = torch.channels_last_3d if channels_last else torch.contiguous_format
+    order = volume_order(channels_last)
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=order)
-
-
-def in_volume_order(volume: Tensor, channels_last: bool) -> Tensor:
-    """With exactly the strides of `empty_volume`, copied only if it must be."""
-    stored = volume.movedim(1, 4) if channels_last else volume
-    # `contiguous` alone would leave the strides of dimensions of one as they are.
-    stored = stored.contiguous().view(-1).view(stored.shape)
-    return stored.movedim(4, 1) if channels_last else stored

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocm_boost.ops.conv_geometry import Geometry
-from rocm_boost.ops.layout import in_volume_order
+from rocm_boost.ops.layout import empty_volume
 
 
 def embed_patches(
@@ -29,7 +29,11 @@ def embed_patches(
         patches = x.permute(0, 1, 3, 5, 7, 2, 4, 6).reshape(batch, matrix.size(1), -1)
         matrices = matrix.expand(batch, -1, -1)
         if bias is None:
-            result = torch.bmm(matrices, patches).view(shape)
+            result = torch.bmm(matrices, patches)
         else:
-            result = torch.baddbmm(bias[:, None], matrices, patches).view(shape)
-    return in_volume_order(result, channels_last)
+            result = torch.baddbmm(bias[:, None], matrices, patches)
+    # Not a view, since autograd forbids some things to be done to one in place.
+    if channels_last:
+        return empty_volume(result, shape, True).copy_(result)
+    output: Tensor = torch.ops.aten._unsafe_view(result.contiguous().view(-1), shape)
+    return output

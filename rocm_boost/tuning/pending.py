@@ -49,6 +49,8 @@ class PendingTrial:
         if start < self._wait.until:
             return False
         bad_moment = conditions.bad_moment(despite_pause=self._contest.spares_a_repair)
+        if self._contest.spec.has_run_out and not devices.is_capturing():
+            bad_moment = None  # Nothing is timed, so noise and determinism do not come into it.
         if cause := bad_moment or self._trial(call, is_live=is_live):
             log.debug_once((key.site, cause), "no trial at %s: %s", key.site, cause)
             if bad_moment:  # It may last for ever, so it must cost a call nothing.

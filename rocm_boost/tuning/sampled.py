@@ -24,6 +24,8 @@ _SLOW_SECONDS = 0.02
 LONG_SECONDS = 0.5
 """Other work on the GPU hardly explains a timing this long, and repeating it is costly."""
 _OUTCLASSED = 3.0
+_RACEABLE_SECONDS = 0.1
+_OVERRUN_SECONDS = 5.0
 _FIRST_RACE_SECONDS, _LATER_RACE_SECONDS = 0.2, 1.5
 
 
@@ -45,23 +47,30 @@ class SampledHeat(Heat):
         if verdict.is_final(record, entrants):
             return record
 
-        # Only `oversight` splits such a class, where the stock call is slow at full size.
-        is_stock_out, seconds = record.key.part > 1, {}
-        if not is_stock_out and self._is_outclassed(cases[0], entrants):
-            is_stock_out, seconds = True, {STOCK: self._stock_seconds}
-        first, *others = (Lane(c, 0) for c in (entrants if is_stock_out else [STOCK, *entrants]))
-        choice = first.candidate
-        if others:
-            race = self._race(cases, dict.fromkeys(others, first))
-            earlier = Lane(self._before.standing_choice or choice, 0)
-            choice = (verdict.winner(race, others, earlier) or first).candidate
-            seconds |= {lane.candidate: race.seconds(lane) for lane in (first, *others)}
-        else:
-            seconds[choice] = self._seconds(choice, cases[0])
+        # A race makes each call a dozen times, which slow ones cannot afford.
+        is_slow = self._stock_seconds > _SLOW_SECONDS
+        seconds = {STOCK: self._stock_seconds}
+        seconds |= {each: self._seconds(each, cases[0]) for each in entrants if is_slow}
+        fastest = min(seconds, key=seconds.__getitem__)
+        racers = [
+            each
+            for each in (STOCK, *entrants)
+            if not is_slow or seconds[each] < min(_OUTCLASSED * seconds[fastest], _RACEABLE_SECONDS)
+        ]
+        if len(racers) < 2:
+            choice = fastest if seconds[fastest] * verdict.MARGIN < seconds[STOCK] else STOCK
+            is_clear = sum(time < _OUTCLASSED * seconds[fastest] for time in seconds.values()) == 1
+            return verdict.after_race(record, choice, STOCK, seconds, is_conclusive=is_clear)
+
+        first, *others = (Lane(each, 0) for each in racers)
+        race = self._race(cases, dict.fromkeys(others, first))
+        earlier = Lane(self._before.standing_choice or first.candidate, 0)
+        choice = (verdict.winner(race, others, earlier) or first).candidate
+        seconds |= {lane.candidate: race.seconds(lane) for lane in (first, *others)}
         found = verdict.after_race(
             record, choice, first.candidate, seconds, is_conclusive=self._is_conclusive
         )
-        if self._is_brief and others:  # It was too short to outlast a burst of other work.
+        if self._is_brief:  # It was too short to outlast a burst of other work.
             unconfirmed = (Timing(c, results.TIMED, found.ms(c)) for c in seconds)
             return dataclasses.replace(found.noting(*unconfirmed), noisy_races=0)
         return found
@@ -98,12 +107,6 @@ class SampledHeat(Heat):
                 newcomers += 1
         return entrants
 
-    def _is_outclassed(self, case: Case, entrants: Sequence[Candidate]) -> bool:
-        """Whether the stock call is so far behind that a race would only waste time on it."""
-        return self._stock_seconds > _SLOW_SECONDS and any(
-            self._seconds(each, case) * _OUTCLASSED < self._stock_seconds for each in entrants
-        )
-
     def _seconds(self, candidate: Candidate, case: Case) -> float:
         runner = self._checker.runner(candidate, case)
         self._checker.witness.note(candidate)
@@ -128,9 +131,9 @@ def can_start(site: str) -> bool:
     return conditions.time_is_left(site, is_sampled=True, beyond=process.next_sample_seconds)
 
 
-def expect(seconds: float) -> None:
-    """Note what a trial cost without compiling, which the next one may not need."""
-    process.next_sample_seconds = max(seconds, 0)
+def expect(seconds: float, compiling: float) -> None:
+    """Note what a trial cost. The next may overrun the limit a little, if it too must compile."""
+    process.next_sample_seconds = max(seconds - min(compiling, _OVERRUN_SECONDS), 0)
 
 
 def seconds_saved(result: Result, spec: TrialSpec, sample: TrialSpec) -> float:

@@ -82,7 +82,7 @@ def _find_out(
         seconds = timer.clock() - start
         conditions.spend(max(seconds - saved, 0), contest.key.site, is_sampled=timed.is_sampled)
         if timed.is_sampled:
-            sampled.expect(seconds - saved - checker.checking_seconds)
+            sampled.expect(seconds - saved, checker.checking_seconds)
     found = dataclasses.replace(
         found,
         example=found.example or contest.spec.example,

@@ -60,6 +60,11 @@ class TrialSpec(abc.ABC):
         """
         return ()
 
+    @property
+    def has_run_out(self) -> bool:
+        """Whether the stock call has just run out of memory, so that the program cannot wait."""
+        return False
+
     def sample(self, free_bytes: int) -> TrialSpec:
         """The same call, cut down to what fills the GPU and surely fits."""
         return self

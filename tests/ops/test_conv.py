@@ -128,6 +128,13 @@ def test_weights_that_change_in_place_are_read_again(device):
     assert_rounded(conv3d(x, weight, bias), x, weight, bias)
 
 
+def test_views_that_negate(device):
+    tensors = operands((1, 16, 3, 4, 8), 16, (1, 1, 1), torch.float32, device)
+    for negated in range(3):
+        given = [torch._neg_view(t) if n == negated else t for n, t in enumerate(tensors)]
+        assert_rounded(conv3d(*given), *given)
+
+
 def test_an_empty_batch(device):
     assert conv3d(*operands((0, 2, 3, 4, 5), 6, device=device)).shape == (0, 6, 1, 2, 3)
 

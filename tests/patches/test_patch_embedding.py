@@ -92,6 +92,16 @@ def test_training(tower, pixels, wrap):
     assert not boost.warnings
 
 
+def test_a_frozen_layers_output_can_be_trained_on_in_place(tower, pixels):
+    position = torch.nn.Parameter(pixels.new_zeros(24, 1, 1, 1))
+    with boosted(arch="gfx1151"), torch.no_grad():
+        output = tower.proj(pixels.view(10, 3, 2, 4, 4))
+        assert process.calls(NAME) == 1
+    output += position
+    output.sum().backward()
+    assert position.grad.eq(10).all()
+
+
 def test_training_under_autocast(tower, pixels, device):
     with crashing_library(), boosted(arch="gfx1151"):
         with torch.autocast(device, torch.bfloat16):
@@ -113,6 +123,7 @@ def test_outputs_keep_stocks_strides(device, sizes, kernel, order):
         output = F.conv3d(x, weight, bias, kernel)
         assert process.calls(NAME) == 1
     assert output.stride() == stock.stride()
+    assert not output._is_view()
     assert error_of(output, exact(x, weight, bias, Geometry(kernel))) < 1e-6
 
 

@@ -46,6 +46,7 @@ class Machine:
         return SimpleNamespace(
             name=f"Stand-in {card.partition(':')[0]}",
             gcnArchName=card,
+            major=11,  # Dynamo asks for it on a machine that has a GPU.
             multi_processor_count=20,
             total_memory=32 * 2**30,
         )

@@ -1,5 +1,7 @@
 """Trials of convolutions, whose stock call may take minutes or not fit."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,7 +64,7 @@ def test_a_stock_call_of_a_minute_is_never_made(card):
     assert [result.choice.patch for result in stored()] == ["conv3d"] * 8
 
 
-@pytest.mark.parametrize(("search", "stock"), [(3, 0.01), (0, 5), (4, 1)])
+@pytest.mark.parametrize(("search", "stock"), [(3, 0.01), (0, 5), (4, 1), (0, 15)])
 def test_many_classes_that_stock_wins_cost_under_20_seconds(card, search, stock):
     card.search_seconds = search
     card.seconds = {"stock": per_call(stock)} | dict.fromkeys(
@@ -72,6 +74,20 @@ def test_many_classes_that_stock_wins_cost_under_20_seconds(card, search, stock)
         seconds = card.elapsed(lambda: [convolve(outputs=n) for n in range(1, 13)])
     assert 0 < len(stored()) < 12
     assert seconds < 12 * (search + stock) + 20
+
+
+def test_so_do_classes_that_each_need_a_long_compilation(card):
+    card.search_seconds, card.seconds["stock"], compiled = 2, per_call(0.01), set()
+
+    def compile_once(output):
+        card.now += 9 * (output.size(1) not in compiled)
+        compiled.add(output.size(1))
+        return output
+
+    card.fault = compile_once
+    with boosted():
+        seconds = card.elapsed(lambda: [convolve(outputs=n) for n in range(1, 5)])
+    assert 9 < seconds - 4 * 2.01 < 20
 
 
 def test_other_trials_leave_convolutions_their_time(card):
@@ -85,21 +101,21 @@ def test_other_trials_leave_convolutions_their_time(card):
 def test_a_later_run_confirms_the_verdict_and_tries_the_other_tiles(card):
     card.seconds["kernel"] = per_call(0.02)
     with boosted():
-        convolve(outputs=20)
+        convolve(outputs=40)
         card.now += 100
         card.ran.clear()
-        convolve(outputs=20)
+        convolve(outputs=40)
         assert card.ran == [("kernel", FULL)]
     assert stored()[0].is_open
     for _ in range(2):
         with boosted():
-            convolve(outputs=20)
+            convolve(outputs=40)
     (result,) = stored()
     assert not result.is_open
     assert len([timing for timing in result.timings if timing.ms]) == 4
     card.ran.clear()
     with boosted():
-        convolve(outputs=20)
+        convolve(outputs=40)
     assert card.ran == [("kernel", FULL)]
 
 
@@ -134,6 +150,42 @@ def test_slowness_that_only_large_shapes_show_is_found_and_remembered(card):
         assert (card.calls("stock", FULL), card.calls("stock", FULL // 2)) == (0, 1)
 
 
+def test_so_is_that_of_a_candidate_which_calls_the_library(card, monkeypatch):
+    monkeypatch.setattr(installed, "has_triton", lambda: False)
+    card.seconds["conv2d"] = lambda n: n * 5e-6 if n < FULL else 10
+    with boosted():
+        for _ in range(3):
+            convolve()
+    card.ran.clear()
+    with boosted():
+        convolve()
+    assert card.ran == [("stock", FULL)]
+
+
+def test_where_every_way_is_slow_at_full_size_no_call_is_added(card, monkeypatch):
+    monkeypatch.setattr(installed, "has_triton", lambda: False)
+    card.seconds |= {
+        "stock": lambda n: n * 5e-6 if n < FULL else 30,
+        "conv2d": lambda n: n * 1e-5 if n < FULL else 35,
+    }
+    with boosted():
+        assert card.elapsed(lambda: [convolve() for _ in range(4)]) < 4 * 30 + 6
+    card.ran.clear()
+    with boosted():
+        for _ in range(4):
+            convolve()
+    assert card.ran == [("stock", FULL)] * 4
+
+
+def test_a_burst_of_other_work_does_not_change_the_choice(card):
+    times = iter([0.4, 0.4])
+    card.seconds["stock"] = lambda n: n * 5e-6 if n < FULL else next(times, n * 5e-6)
+    with boosted():
+        for _ in range(5):
+            convolve()
+    assert {result.choice.patch for result in stored()} == {"stock"}
+
+
 def test_a_librarys_search_is_not_taken_for_slowness(card):
     card.search_seconds, card.seconds["stock"] = 5, lambda n: n * 5e-6
     with boosted():
@@ -156,7 +208,32 @@ def test_a_call_that_stock_cannot_fit_finishes(card, time_left):
     assert card.calls("stock", FULL // 2) == 1
 
 
-def test_so_does_a_causal_layers(card):
+@pytest.mark.parametrize("how", ["deterministic", "paused", "compiled"])
+def test_it_finishes_where_no_race_could_run(card, how):
+    card.seconds["stock"], card.most_positions = (lambda n: n * 5e-6), FULL - 1
+    layer, x = torch.nn.Conv3d(4, 4, 3), torch.randn(1, 4, 6, FULL // 32 + 2, 10)
+    card.machine.free_bytes = 2 * FULL * 4 * 27 * 4
+    model = torch.compile(layer, backend="eager", fullgraph=True) if how == "compiled" else layer
+    with boosted(), contextlib.ExitStack() as stack:
+        if how == "paused":
+            stack.enter_context(conditions.paused("the server is profiling"))
+        stack.callback(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(how == "deterministic")
+        output = model(x)
+    assert error_of(output, exact(x, layer.weight, layer.bias)) < 1e-5
+
+
+def test_the_stock_call_returns_once_there_is_room(card):
+    card.seconds["stock"], card.most_positions = (lambda n: n * 5e-6), FULL - 1
+    with boosted():
+        convolve()
+        card.most_positions, card.machine.free_bytes = FULL, 2 * card.machine.free_bytes
+        card.ran.clear()
+        convolve()
+    assert card.ran == [("stock", FULL)]
+
+
+def test_a_causal_layer_that_stock_cannot_fit_finishes(card):
     card.seconds["stock"], card.most_positions = (lambda n: n * 5e-6), FULL - 1
     layer, x = WanCausalConv3d(4, 4, 3, padding=1), torch.randn(1, 4, 4, FULL // 32, 8)
     with boosted():
@@ -180,9 +257,11 @@ def test_running_out_of_memory_in_training_is_the_programs_error(card):
     assert (boost.warnings, stored()) == ([], [])
 
 
-def test_a_causal_layer_that_stays_stock_has_one_trial_and_not_two(card):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_causal_layer_that_stays_stock_has_one_trial_and_not_two(card, is_compiled):
     card.seconds["stock"] = lambda n: n * 5e-6
     layer = WanCausalConv3d(4, 4, 3, padding=1)
+    layer = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
     with boosted():
         for _ in range(4):
             layer(torch.randn(1, 4, 4, 16, 8))

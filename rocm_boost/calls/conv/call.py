@@ -65,13 +65,13 @@ class Conv3dCall(Call):
             self.cached = context.as_autocast_would(self.cached)
         return self
 
-    def stock(self) -> Tensor:
+    def stock(self, conv3d: torch_kernels.Kernel = _torchs_own) -> Tensor:
         stride, padding, dilation, _ = geometry = self.geometry
         if not self.pads_first:
-            return _torchs_own(self.x, self.weight, self.bias, stride, padding, dilation)
+            return conv3d(self.x, self.weight, self.bias, stride, padding, dilation)
         back, rows, columns = padding
         padded = _pad(self.joined(), (columns, columns, rows, rows, geometry.front, back))
-        return _torchs_own(padded, self.weight, self.bias, stride, (0, 0, 0), dilation)
+        return conv3d(padded, self.weight, self.bias, stride, (0, 0, 0), dilation)
 
     def signature(self) -> Hashable:
         return (

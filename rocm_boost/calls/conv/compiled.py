@@ -20,7 +20,7 @@ from rocm_boost.calls.conv.call import Border, Conv3dCall
 from rocm_boost.dispatch.decision import PatchKind
 from rocm_boost.hardware import devices
 from rocm_boost.ops.conv_geometry import Geometry
-from rocm_boost.ops.layout import empty_volume, in_volume_order
+from rocm_boost.ops.layout import empty_volume, volume_order
 from rocm_boost.ops.patch_embedding import embed_patches
 from rocm_boost.state import process
 from rocm_boost.tuning import conditions
@@ -105,7 +105,10 @@ def _who_may_take(
         call = _call_of(x, weight, bias, next(iter(others), None), numbers, mode, pads_first)
         call.restriction = restriction
         spec = call.describe()
-        kind = dispatcher.when_tracing(lambda: spec, lambda: call, is_fixed=traced.is_fixed)
+        # Only our op can take over when the stock call runs out of memory.
+        is_large = spec.device.is_gpu and 2 * spec.stock_bytes > devices.free_memory(x.get_device())
+        is_decided = traced.is_fixed and not is_large
+        kind = dispatcher.when_tracing(lambda: spec, lambda: call, is_fixed=is_decided)
         return kind is not None, kind is PatchKind.REPAIR, spec.channels_last, traced.is_replayed
 
     with tracing.noted() as traced:
@@ -128,7 +131,8 @@ def _conv3d(
     call = _call_of(x, weight, bias, cached, numbers, mode, pads_first)
     with conditions.warm_up_for_graph() if for_graph else contextlib.nullcontext():
         output = eager.run(process.dispatchers[site], call, call.stock)
-    return in_volume_order(output, channels_last)  # The compiler was promised these strides.
+    # The compiler was promised these strides.
+    return output.contiguous(memory_format=volume_order(channels_last))
 
 
 @_conv3d.register_fake

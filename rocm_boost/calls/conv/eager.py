@@ -15,6 +15,7 @@ from rocm_boost.state import process
 from rocm_boost.tuning.trial_call import Runner
 
 _MAX_REMEMBERED = 4096
+_ROOMIER = 1.25
 
 
 class _Thread(threading.local):
@@ -28,7 +29,7 @@ thread = _Thread()
 def run(dispatcher: Dispatcher, call: Conv3dCall, stock: Callable[[], Tensor]) -> Tensor:
     """Make the call. If it runs out of memory, a patch that needs less may make it instead."""
     signature = call.signature()
-    if signature in process.did_not_fit and (rescue := _rescue(dispatcher, call, signature)):
+    if _would_run_out_again(call, signature) and (rescue := _rescue(dispatcher, call, signature)):
         return rescue(call)  # type: ignore[no-any-return]
     plan = dispatcher.plan_for(call, signature)
     try:
@@ -41,8 +42,14 @@ def run(dispatcher: Dispatcher, call: Conv3dCall, stock: Callable[[], Tensor]) -
         traceback.clear_frames(error.__traceback__)  # They hold the padded input.
     if len(process.did_not_fit) >= _MAX_REMEMBERED:
         process.did_not_fit.clear()
-    process.did_not_fit.add(signature)  # Running out again would empty torch's allocator each time.
+    process.did_not_fit[signature] = devices.free_memory(call.x.get_device())
     return rescue(call)  # type: ignore[no-any-return]
+
+
+def _would_run_out_again(call: Conv3dCall, signature: Hashable) -> bool:
+    """Finding out by trying would empty torch's allocator each time."""
+    was_free = process.did_not_fit.get(signature) if process.did_not_fit else None
+    return was_free is not None and devices.free_memory(call.x.get_device()) <= _ROOMIER * was_free
 
 
 def _rescue(dispatcher: Dispatcher, call: Conv3dCall, signature: Hashable) -> Runner | None:

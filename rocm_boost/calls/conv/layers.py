@@ -56,7 +56,11 @@ def route_at(dispatcher: Dispatcher) -> Callable[..., Tensor]:
             from rocm_boost.calls.conv import compiled
 
             output = compiled.route_call(site, call)
-            return stock() if output is None else output
+            if output is not None:
+                return output
+            if context.traced_restriction(x, call.weight, call.bias, cached):
+                return stock()
+            return call.stock(torch_kernel.TORCHS_FUNCTION)  # Or torch's site would decide again.
         if restriction := context.restriction(x, call.weight, call.bias, cached):
             if restriction not in dispatcher.declined:
                 dispatcher.decline_all(restriction)

@@ -94,6 +94,15 @@ class Conv3dSpec(Spec):
         return f"{sizes.bucket(-(-self.work // 10**9), _GFLOPS)} GFLOP"
 
     @property
+    def has_run_out(self) -> bool:
+        return self.oversized
+
+    @property
+    def stock_bytes(self) -> int:
+        """The stock call may unfold its whole input."""
+        return self._unfolded * self._itemsize + self.nbytes
+
+    @property
     def example(self) -> str:
         return f"input of {_by((self.batch, self.frames, self.height, self.width))}"
 
@@ -118,8 +127,7 @@ class Conv3dSpec(Spec):
         flops = _SAMPLE_FLOPS_PER_UNIT * max(self.device.compute_units, 16)
         room, spec = min(free_bytes // 4, _SAMPLE_BYTES), self
         for name, least in _SHRINKING:
-            # The stock call may unfold its whole input.
-            while spec.work > flops or spec._unfolded * spec._itemsize + spec.nbytes > room:
+            while spec.work > flops or spec.stock_bytes > room:
                 half = -(-getattr(spec, name) // 2)
                 smaller = dataclasses.replace(spec, **{name: half})
                 is_valid = min(smaller.output_size) > 0 and smaller.height > self.border

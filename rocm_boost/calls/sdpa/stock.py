@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import profiler
 
+from rocm_boost.calls import torch_kernels
 from rocm_boost.calls.context import is_unwatched
 
 Sdpa = Callable[..., Tensor]
@@ -19,14 +20,12 @@ SDPA: Sdpa = getattr(torch._C._nn, NAME)
 """torch's own, whatever a program has put in `torch.nn.functional`."""
 OP: Any = getattr(torch.ops.aten, NAME).default
 
-_C: Any = torch._C
+below_the_site = torch_kernels.below(OP)
+
 # Bound once: these run on every call, declined ones too.
 _redispatch = OP._handle.redispatch_boxed
-_GPU_KEYS, _CPU_KEYS = (_C.DispatchKeySet(key) for key in (_C.DispatchKey.CUDA, _C.DispatchKey.CPU))
-_BACKEND_KEYS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-_python_kernels: set[str] = torch.library._impls
-_KEYS = ("CUDA", "CPU", "AutogradCUDA", "AutogradCPU", "Autograd", "CompositeImplicitAutograd", "")
-_OVERRIDES = frozenset(f"aten/{NAME}/{key}" for key in _KEYS)
+_GPU_KEYS, _CPU_KEYS = torch_kernels.GPU_KEYS, torch_kernels.CPU_KEYS
+_python_kernels, _OVERRIDES = torch_kernels.python_kernels, torch_kernels.overrides_of(OP)
 
 
 class _Thread(threading.local):
@@ -50,15 +49,6 @@ def as_decided(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return function(*args, **kwargs)
     finally:
         thread.is_in_decided_call = before
-
-
-def below_the_site(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The kernel that torch's dispatcher would have reached without ours."""
-    if query.is_nested or not (query.is_cuda or query.is_cpu):
-        keys = _C._dispatch_keys(query) & _BACKEND_KEYS
-    else:
-        keys = _GPU_KEYS if query.is_cuda else _CPU_KEYS
-    return _redispatch(keys, query, *args, **kwargs)  # type: ignore[no-any-return]
 
 
 def by_shortcut(

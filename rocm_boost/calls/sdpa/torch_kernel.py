@@ -13,49 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_boost.calls import context
+from rocm_boost.calls import context, torch_kernels
 from rocm_boost.calls.sdpa import stock
 from rocm_boost.dispatch.dispatcher import Dispatcher
-from rocm_boost.patching.swaps import Moved
-from rocm_boost.state import process
 
 _C: Any = torch._C
 
 
-class Registration:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        if not hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy"):
-            raise Moved("this torch is too old to keep its compiler out of our kernel")
-        backends = {_C._dispatch_key_for_device("cuda")}
-        if process.settings.arch or process.settings.enabled:
-            backends.add("CPU")
-        # Inference mode skips autograd's keys. A kernel under the backend's own key would serve
-        # there too, but the compiler then keeps SDPA whole in its graphs, and in their caches.
-        self._keys = [*(f"Autograd{backend}" for backend in backends), "BackendSelect"]
-        self._kernel, self._library = _kernel(dispatcher), None
-        # `importlib.reload(torch)` installs the site anew, while the first kernel is still there.
-        self._is_needed = not stock.kernels_of_ours
-        for key in (*backends, *self._keys) if self._is_needed else ():
-            if _C._dispatch_has_kernel_for_dispatch_key(stock.OP.name(), key):
-                raise Moved(f"another library has registered its own SDPA for {key}")
-
-    def apply(self) -> None:
-        if self._library is not None or not self._is_needed:
-            return
-        # Not `torch.library`, which may refuse a program's own kernel once it knows of ours.
-        self._library = library = _C._dispatch_library("IMPL", "aten", "", __file__, 0)
-        stock.kernels_of_ours.add(self)
-        for key in self._keys:
-            library.impl(stock.NAME, key, self._kernel, False)
-
-    def undo(self) -> bool:
-        library: Any = self._library
-        if library is not None:
-            library.reset()
-            stock.OP._dispatch_cache.clear()  # The compiler's dispatcher remembers our keys.
-            stock.kernels_of_ours.discard(self)
-        self._library = None
-        return True
+def registration(dispatcher: Dispatcher) -> torch_kernels.Registration:
+    return torch_kernels.Registration(stock.OP, "SDPA", _kernel(dispatcher), stock.kernels_of_ours)
 
 
 def _kernel(dispatcher: Dispatcher) -> Callable[..., Tensor]:
@@ -93,8 +59,4 @@ def _kernel(dispatcher: Dispatcher) -> Callable[..., Tensor]:
                     return output
         return below(query, key, *args, **kwargs)
 
-    # Between two graphs, Dynamo would take this for a function of the program's, and compile it.
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
     return kernel

@@ -26,7 +26,7 @@ from rocm_boost.calls.sdpa.stock import NAME, SDPA, Sdpa, kernels_of_ours, threa
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.hardware import devices
 from rocm_boost.hardware.devices import Device
-from rocm_boost.patching.module_view import module_view
+from rocm_boost.patching.module_view import module_view, with_global
 from rocm_boost.patching.swaps import Moved, Swaps, find
 from rocm_boost.state import process
 
@@ -45,13 +45,8 @@ def routed_copy(dispatcher: Dispatcher, restriction: str | None, stock: Any) -> 
     uses = {step.opname for step in dis.get_instructions(code) if step.argval == "torch"}
     if uses != {"LOAD_GLOBAL"} or NAME not in code.co_names:
         raise Moved(f"{stock.__name__} no longer calls torch's SDPA itself")
-    # It stays after an undo, for whoever still holds the copy.
-    alias = f"_rocm_boost_torch{stock.__name__}"
-    stock.__globals__[alias] = _view(_wrapper(dispatcher, restriction), ("nn", "functional"), torch)
-    code = code.replace(co_names=tuple(alias if n == "torch" else n for n in code.co_names))
-    copy = FunctionType(code, stock.__globals__, None, stock.__defaults__, stock.__closure__)
-    copy.__kwdefaults__ = stock.__kwdefaults__
-    return functools.update_wrapper(copy, stock)
+    view = _view(_wrapper(dispatcher, restriction), ("nn", "functional"), torch)
+    return with_global(stock, "torch", view)
 
 
 def route_module(
