@@ -52,7 +52,8 @@ def test_a_winner_must_be_five_percent_faster(scripted, speed, choice):
 
 def test_a_gain_inside_the_noise_does_not_count(scripted):
     scripted.seconds["chunking"] = itertools.cycle([6e-3, 14e-3, 10e-3]).__next__
-    with boosted():
+    # One candidate, or three could each fall on one beat of the cycle, and really differ.
+    with boosted(set="chunking.rows=256"):
         scripted.call()
         assert scripted.choice() == "stock"
 

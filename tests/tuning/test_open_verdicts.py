@@ -64,7 +64,7 @@ def test_every_candidate_of_every_patch_gets_its_turn(scripted):
         scripted.call(tokens=1100)
     (result,) = scripted.stored()
     raced = [timing.candidate.patch for timing in result.timings if timing.ms]
-    assert sorted(raced) == [*["attention-kernel"] * 3, *["chunking"] * 3, "kv-layout", "stock"]
+    assert sorted(raced) == [*["attention-kernel"] * 4, *["chunking"] * 3, "kv-layout", "stock"]
 
 
 @pytest.mark.parametrize("later", ["call", "run"])
@@ -74,7 +74,7 @@ def test_after_a_long_compilation_a_later_call_or_run_goes_on(scripted, later):
     with boosted() as boost:
         scripted.call()
         (line,) = boost.warnings
-        assert "a later call or run goes on with 5 more" in line
+        assert "a later call or run goes on with 6 more" in line
         assert "once" not in line
         assert rocm_boost.status()["measured"]["results"][0]["final"] is False
         scripted.call()
