@@ -46,7 +46,8 @@ class Machine:
         return SimpleNamespace(
             name=f"Stand-in {card.partition(':')[0]}",
             gcnArchName=card,
-            major=11,  # Dynamo asks for it on a machine that has a GPU.
+            major=11,  # Dynamo asks for these two on a machine that has a GPU.
+            minor=0,
             multi_processor_count=20,
             total_memory=32 * 2**30,
         )

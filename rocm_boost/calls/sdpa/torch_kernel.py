@@ -1,6 +1,6 @@
 """Our kernel for SDPA in torch's dispatcher, which sees every eager call, whoever makes it.
 
-It lies below autocast, function modes, `CausalBias` and `torch.jit.trace`, so those act first.
+`CausalBias` lies above it too, and so acts first.
 """
 
 from __future__ import annotations
