@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from diffusers.models.autoencoders.autoencoder_kl_minimax_h3 import MiniMaxH3VideoCausalConv3d
+from torch.utils._device import DeviceContext
 from torch.utils.flop_counter import FlopCounterMode
 
 from rocm_boost import installed
@@ -125,6 +126,22 @@ def test_autocast(tensors, layer, device):
     assert [each.dtype for each in outputs] == [torch.bfloat16] * 2
     assert_close(outputs[0], exact(*tensors))
     assert_close(outputs[1], causal_answer(layer, x[:, :, :1], x))
+
+
+@METHODS
+def test_a_default_device_does_not_slow_each_step(tensors, layer, device, method, monkeypatch):
+    seen, own = [], DeviceContext.__torch_function__
+
+    def counted(mode, function, *args, **kwargs):
+        seen.append(function)
+        return own(mode, function, *args, **kwargs)
+
+    monkeypatch.setattr(DeviceContext, "__torch_function__", counted)
+    with enabled(method), torch.device(device):
+        output = layer(tensors[0])
+        assert calls() == {CAUSAL: 1}
+    assert 0 < len(seen) < 12
+    assert_close(output, causal_answer(layer, tensors[0]))
 
 
 def counting_flops(x, weight, bias):

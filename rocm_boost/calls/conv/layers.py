@@ -67,6 +67,10 @@ def route_at(dispatcher: Dispatcher) -> Callable[..., Tensor]:
             return stock()
         if not (dispatcher.is_active and (x.is_cuda or x.is_cpu)):
             return stock()
-        return eager.run(dispatcher, call.cast() if context.is_any_autocast_on() else call, stock)
+        # The only mode that gets here is `torch.set_default_device`, which changes no result. It
+        # takes each read of a size through Python, and that would cost our kernel its trial.
+        with torch._C.DisableTorchFunction():
+            call = call.cast() if context.is_any_autocast_on() else call
+            return eager.run(dispatcher, call, stock)
 
     return route
