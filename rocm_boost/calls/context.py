@@ -45,6 +45,11 @@ def outline(query: Tensor, key: Tensor) -> tuple[Any, ...]:
     return query.shape, key.shape, query.dtype, query.get_device()
 
 
+def layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """A tensor's part of a signature."""
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
 def is_unwatched(a: Tensor, b: Tensor | None) -> bool:
     """Whether no subclass, mode, tracer or transform would see an operation on these tensors."""
     if type(a) not in PLAIN or type(b) not in PLAIN:

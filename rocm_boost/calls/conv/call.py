@@ -75,7 +75,7 @@ class Conv3dCall(Call):
 
     def signature(self) -> Hashable:
         return (
-            *map(_layout, (self.x, self.weight, self.bias, self.cached)),
+            *map(context.layout, (self.x, self.weight, self.bias, self.cached)),
             self.geometry,
             self.restriction,
             self.border,
@@ -183,7 +183,3 @@ class Conv3dCall(Call):
         if not self.oversized:
             return None
         return self.cropped(self.describe().sample(free_bytes).seeded_sizes)
-
-
-def _layout(tensor: Tensor | None) -> Hashable:
-    return tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)

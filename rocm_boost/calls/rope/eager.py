@@ -52,7 +52,7 @@ def eager_route(stock: Callable[..., Tensor], dispatcher: Dispatcher) -> Route:
                 if form not in declined:
                     dispatcher.decline_all(form)
                 return None
-            signature = (form, _layout(x), _layout(cos), _layout(sin), is_replayed())
+            signature = (form, *map(context.layout, (x, cos, sin)), is_replayed())
         except (AttributeError, RuntimeError, TypeError, ValueError):
             return None  # Not tensors that we know. The stock call copes, or says why not.
         call = RopeCall(x, cos, sin, form)
@@ -65,7 +65,3 @@ def eager_route(stock: Callable[..., Tensor], dispatcher: Dispatcher) -> Route:
 def _is_lazy(x: Tensor, cos: Tensor, sin: Tensor | None) -> bool:
     """Whether a tensor's memory holds other numbers than it shows."""
     return x.is_neg() or (cos.is_conj() if sin is None else cos.is_neg() or sin.is_neg())
-
-
-def _layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
