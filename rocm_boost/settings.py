@@ -13,7 +13,7 @@ from rocm_boost.hardware import architectures
 PREFIX = "ROCM_BOOST_"
 TUNING = "ROCM_BOOST_TUNING"
 """Internal: `rocm-boost tune` sets it for the processes that it starts."""
-TRIAL = "trial"
+TRIAL, RUNS = "trial", "runs"
 
 Value = int | float | str
 
@@ -99,7 +99,7 @@ class Schema:
 @dataclass(frozen=True)
 class Settings:
     disabled: frozenset[str] = frozenset()
-    """Names of patches and sites, and `trial`. `all` is spelled out as patch names."""
+    """Names of patches and sites, `trial` and `runs`. `all` is spelled out as patch names."""
     enabled: frozenset[str] = frozenset()
     values: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
     bad_tiles: frozenset[str] = frozenset()
@@ -133,7 +133,7 @@ def parse(environ: Mapping[str, str], schema: Schema) -> Settings:
             text = re.sub("#.*", "", text)
         return text.strip().strip("\"'").strip()
 
-    parameters = {**schema.parameters, TRIAL: TRIAL_PARAMETERS}
+    parameters = {**schema.parameters, TRIAL: TRIAL_PARAMETERS, RUNS: ()}
     values, bad_tiles = _assignments(read("SET"), parameters, problems)
     all_off = set(parameters).difference(schema.not_disabled_by_all)
     all_on = set(schema.parameters).difference(schema.not_enabled_by_all)

@@ -15,6 +15,7 @@ from rocm_boost.verdicts import Verdict, Why
 if TYPE_CHECKING:
     from rocm_boost.dispatch.dispatcher import Dispatcher
     from rocm_boost.hardware.devices import Device
+    from rocm_boost.runs.recorder import Recorder
     from rocm_boost.tuning.results import Key
     from rocm_boost.tuning.store import Store
 
@@ -24,11 +25,22 @@ class Tally:
     """What one patch has done at one site."""
 
     calls: int = 0
+    graph_calls: int = 0
+    """Those of `calls` that were for a graph. Its replays run no Python, so nobody counts them."""
+    estimated_calls: int = 0
+    """Those of `calls` that `saved_seconds` is for."""
+    saved_seconds: float = 0.0
+    best_speedup: float = 0.0
+    """In the trials behind its calls. 0 if there was none."""
     failure: str | None = None
     declines: dict[Why, str] = field(default_factory=dict)
     """The first reason of each kind for which it declined a call."""
     warm: set[object] = field(default_factory=set)
     """The calls that it has made outside graph capture, and so may make inside it."""
+
+    def count_from_zero(self) -> None:
+        self.calls = self.graph_calls = self.estimated_calls = 0
+        self.saved_seconds = 0.0
 
 
 @dataclass
@@ -38,6 +50,8 @@ class TrialWait:
     postponements: int = 0
     wasted_seconds: float = 0.0
     until: float = -math.inf
+    cause: str | None = None
+    """Why its last call had no trial."""
 
 
 class Thread(threading.local):
@@ -62,6 +76,8 @@ class Process:
         """What was decided, for each patch that sets an environment variable."""
         self.replaced_variables: dict[str, str | None] = {}
         """The variables that we have set, each with what it was before: unset or empty."""
+        self.recorder: Recorder | None = None
+        self.has_unrecorded_activity = False
 
         # What has been found out. `forget` drops it.
         self.devices: dict[int, Device] = {}
@@ -86,6 +102,8 @@ class Process:
         self.thread = Thread()
         self.side_streams: dict[int, object] = {}
         self.trial_lock = threading.Lock()
+        self.measuring_seconds = 0.0
+        """How long the program has waited for trials. Those below count towards limits."""
         self.trial_seconds = 0.0
         self.warm_up_seconds: defaultdict[str, float] = defaultdict(float)
         """The part of `trial_seconds` that each site has spent in warm-ups for graphs."""
@@ -100,6 +118,13 @@ class Process:
 
     def calls(self, patch: str) -> int:
         return sum(each.calls for (name, _), each in list(self.tallies.items()) if name == patch)
+
+    def note_activity(self) -> None:
+        """Something has happened that belongs in the record of this run."""
+        if not self.has_unrecorded_activity:
+            self.has_unrecorded_activity = True
+            if self.recorder:
+                self.recorder.wake()
 
     def forget_outcomes(self) -> None:
         """Count from zero, and give whatever failed another chance."""
@@ -116,6 +141,7 @@ class Process:
         """Know no more than a new process does."""
         self.forget_outcomes()
         self.trial_seconds = self.sample_seconds = self.next_sample_seconds = 0.0
+        self.measuring_seconds = 0.0
         self.warm_up_seconds.clear()
         self.replays_prompts = False
         for found in (self.devices, self.versions, self.failed_imports, self.stores):
@@ -125,10 +151,13 @@ class Process:
     def after_fork(self) -> None:
         # The threads that held these locks do not exist in the child.
         self.lock, self.trial_lock = threading.RLock(), threading.Lock()
-        self.trial_seconds = self.sample_seconds = 0.0
+        self.trial_seconds = self.sample_seconds = self.measuring_seconds = 0.0
         self.warm_up_seconds.clear()
         for tally in self.tallies.values():
-            tally.calls = 0
+            tally.count_from_zero()
+        self.has_unrecorded_activity = False
+        if self.recorder:
+            self.recorder.after_fork()
 
 
 process = Process()

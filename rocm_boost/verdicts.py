@@ -46,6 +46,8 @@ class Why(enum.Enum):
     OUTSIDE_LIMITS = enum.auto()
     NOT_CHOSEN = enum.auto()
     """No rule, measurement or setting gives it the call."""
+    LOST = enum.auto()
+    """A trial on this machine chose the stock call."""
     NOT_NOW = enum.auto()
 
 

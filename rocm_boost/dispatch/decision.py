@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from rocm_boost import log, settings
 from rocm_boost.dispatch.call import Call, Spec
+from rocm_boost.dispatch.gain import estimate
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.runner import CandidateRunner
 from rocm_boost.dispatch.stored import Found, StoredResults
@@ -99,8 +100,10 @@ class Decision:
         """Runs this speed-up, or without one the repair. None if the call needs neither."""
         runner = None
         for candidate in filter(None, (self._repair, speed_up)):
-            patch = self._patches[candidate.patch]
-            runner = CandidateRunner(patch, candidate, self._spec, runner, self._after_failure)
+            patch, spec = self._patches[candidate.patch], self._spec
+            # Under a repair, a trial's stock call is the repair, which is ours too.
+            gain = estimate(spec, candidate, None if self._repair else self._found.guide)
+            runner = CandidateRunner(patch, candidate, spec, runner, self._after_failure, gain)
         return runner.run if runner else None
 
     @property
@@ -197,7 +200,9 @@ class Decision:
         for each in patches:
             if taker is None:
                 reasons = (self._ask(each, PatchAtSite.outside_rule), unmeasured)
-                each.decline(Why.NOT_CHOSEN, ", and ".join(filter(None, reasons)))
+                has_lost = (result := self._found.result) and result.choice == STOCK
+                why = Why.LOST if has_lost else Why.NOT_CHOSEN
+                each.decline(why, ", and ".join(filter(None, reasons)))
             elif taker.patch != each.name:
                 each.decline(Why.NOT_CHOSEN, f"{taker.patch} takes it")
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rocm_boost import log
 from rocm_boost.dispatch.call import Call, Spec
 from rocm_boost.dispatch.decision import Decision, PatchKind
-from rocm_boost.dispatch.patch import Patch
+from rocm_boost.dispatch.patch import SUPPORT, Patch
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.site import Host, Site
 from rocm_boost.dispatch.stored import StoredResults
@@ -203,6 +203,7 @@ class Dispatcher:
     def _stop(self, patches: Sequence[PatchAtSite], cause: str) -> None:
         for each in patches:
             each.tally.failure = cause
+        process.note_activity()
         risk = ", and its output may be wrong" if any(p.patch.mends_output for p in patches) else ""
         log.warn_once(
             "routing",
@@ -279,6 +280,8 @@ class Dispatcher:
     def count_use(self) -> None:
         name = self._owner.name
         process.tally(name, self.site.name).calls += 1
+        if self._owner.kind != SUPPORT:
+            process.note_activity()
         log.info_once(name, "%s took effect at %s", name, self.site.name)
 
 

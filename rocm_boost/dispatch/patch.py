@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +17,10 @@ S = TypeVar("S", bound=Spec)
 Values = Mapping[str, Value]
 Objection = str | Decline | None
 """What a check returns: None to let the call through, or why not. Plain text means unsupported."""
+
+REPAIR, SPEED_UP = "repair", "speed-up"
+SUPPORT = "support"
+"""It changes no result and no speed, and only lets the other patches work in a host."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +112,17 @@ class Patch:
     """`ROCM_BOOST_DISABLE=all` depends on it, so only its own name switches it off."""
     gate: frozenset[str] | None = None
     """The architectures that need its load-time changes. None if the card does not matter."""
+
+    @property
+    def kind(self) -> str:
+        if self.repair or self.gate is not None:
+            return REPAIR
+        return SPEED_UP if self.implementations or self.variable else SUPPORT
+
+    def kind_on(self, gpus: Iterable[Device]) -> str:
+        archs = {gpu.arch for gpu in gpus}
+        is_needed = self.repairs_its_gate and any(i.gate & archs for i in self.implementations)
+        return REPAIR if is_needed else self.kind
 
     @property
     def mends_output(self) -> bool:

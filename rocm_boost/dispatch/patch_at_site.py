@@ -127,12 +127,15 @@ class PatchAtSite:
         return self.implementation.prepare(spec, dict(candidate.parameters))
 
     def decline(self, why: Why, reason: str) -> None:
-        self.tally.declines.setdefault(why, reason)
+        if why not in self.tally.declines:
+            self.tally.declines[why] = reason
+            process.note_activity()
         where = (self.name, self.site.name)
         log.debug_once((*where, reason), "%s declined a call at %s: %s", *where, reason)
 
     def fail(self, cause: str) -> None:
         self.tally.failure = cause
+        process.note_activity()
         outcome = "instead" if self.patch.repair or self.patch.repairs_its_gate else "from here on"
         if self.patch.mends_output:
             outcome += ", and its output may be wrong"

@@ -7,9 +7,10 @@ from typing import Any
 
 from rocm_boost import log
 from rocm_boost.dispatch.call import Call, Spec
+from rocm_boost.dispatch.gain import Gain
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.hardware import devices
-from rocm_boost.state import Tally
+from rocm_boost.state import Tally, process
 from rocm_boost.tuning import signals, toolchain
 from rocm_boost.tuning.results import Candidate
 from rocm_boost.tuning.trial_call import Runner
@@ -19,8 +20,6 @@ _MAX_WARM = 16384  # A server sees endless lengths.
 
 
 class CandidateRunner:
-    __slots__ = ("_candidate", "_on_failure", "_patch", "_repair", "_runner", "_spec", "_tallies")
-
     def __init__(
         self,
         patch: PatchAtSite,
@@ -28,11 +27,13 @@ class CandidateRunner:
         spec: Spec,
         repair: CandidateRunner | None,
         on_failure: Callable[[Candidate], None],
+        gain: Gain,
     ) -> None:
         """`repair` is the one that this candidate stands in for, and falls back to."""
         self._patch, self._candidate, self._spec = patch, candidate, spec
         self._repair, self._on_failure = repair, on_failure
         self._runner: Runner | None = None
+        self._speedup, self._seconds_saved = gain
         # A call that our kernel keeps off the faulty one counts as repaired too.
         self._tallies: list[Tally] = [patch.tally, *(repair._tallies if repair else ())]
 
@@ -49,6 +50,13 @@ class CandidateRunner:
         else:
             for tally in self._tallies:
                 tally.calls += 1
+                tally.graph_calls += self._spec.replayed
+            if self._seconds_saved is not None:
+                tally = self._tallies[0]
+                tally.estimated_calls += 1
+                tally.saved_seconds += self._seconds_saved
+            if not process.has_unrecorded_activity:  # Spares most calls a function call.
+                process.note_activity()
             return result
         # Outside the handler, so that an error of the host's is not chained to ours.
         result = self._repair.run(call) if self._repair else call.stock()
@@ -70,6 +78,7 @@ class CandidateRunner:
         if len(warm) >= _MAX_WARM:
             warm.clear()
         warm.add(this)
+        patch.tally.best_speedup = max(patch.tally.best_speedup, self._speedup or 0)
         for each in filter(None, (self, self._repair)):
             candidate = each._candidate
             log.info_once(candidate.patch, "%s took effect at %s", candidate, patch.site.name)

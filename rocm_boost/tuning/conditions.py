@@ -70,7 +70,11 @@ def time_is_left(site: str = "", *, is_sampled: bool = False, beyond: float = 0.
     return process.trial_seconds + beyond - sum(process.warm_up_seconds.values()) < total
 
 
-def spend(seconds: float, site: str = "", *, is_sampled: bool = False) -> None:
+def spend(seconds: float, site: str = "", *, is_sampled: bool = False, repaid: float = 0) -> None:
+    """`repaid` is what the trial's winner saves at once, which no limit counts."""
+    process.measuring_seconds += seconds
+    process.note_activity()
+    seconds = max(seconds - repaid, 0)
     if is_sampled and not process.thread.is_warming_up:
         process.sample_seconds += seconds
         return

@@ -52,6 +52,7 @@ def to_json(result: Result) -> dict[str, Any]:
         **{name: getattr(result, name) for name in _PLAIN_FIELDS},
         "smallest": dict(result.smallest),
         "largest": dict(result.largest),
+        **({"work": result.work} if result.work else {}),
     }
 
 
@@ -176,7 +177,7 @@ def _stack(entry: dict[str, Any]) -> Stack:
 
 def _result(entry: Any) -> Result:
     stack = _stack(_field(entry, "stack", dict))
-    _only(entry, *Key._fields, *_PLAIN_FIELDS, "choice", "timings", "smallest", "largest")
+    _only(entry, *Key._fields, *_PLAIN_FIELDS, "choice", "timings", "smallest", "largest", "work")
     choice = _field(entry, "choice", dict, optional=True)
     return Result(
         Key(stack, *(_field(entry, name, kind) for name, kind in _KEY_FIELDS.items())),
@@ -184,5 +185,6 @@ def _result(entry: Any) -> Result:
         tuple(_timing(timing) for timing in _field(entry, "timings", list)),
         smallest=_sizes(entry, "smallest"),
         largest=_sizes(entry, "largest"),
+        work=_field(entry, "work", float) if "work" in entry else 0,
         **{name: _field(entry, name, kind) for name, kind in _PLAIN_FIELDS.items()},
     )

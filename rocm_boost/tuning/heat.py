@@ -61,7 +61,8 @@ class Heat:
         incumbent = STOCK if incumbent in dropped else incumbent
         seconds = {c: race.seconds(Lane(c, 0)) for c in (STOCK, *entrants) if c not in dropped}
         choice = best.candidate if best else incumbent
-        record = dataclasses.replace(self._checker.record, example=self._spec.example)
+        spec = self._spec
+        record = dataclasses.replace(self._checker.record, example=spec.example, work=spec.work)
         return verdict.after_race(
             record, choice, incumbent, seconds, is_conclusive=self._is_conclusive
         )

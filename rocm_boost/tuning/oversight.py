@@ -81,7 +81,8 @@ class Oversight:
                 for each, time in seconds.items()
                 if time < float("inf")
             )
-            kept.put(Result(key._replace(part=key.part + 1), winner, timings, self._spec.example))
+            spec, later = self._spec, key._replace(part=key.part + 1)
+            kept.put(Result(later, winner, timings, spec.example, work=spec.work))
         if rest is None or rest.choice == winner:
             below = tuple((name, size - 1) for name, size in self._spec.sizes.items())
             kept.put(dataclasses.replace(kept.get(key) or self._result, largest=below))

@@ -53,6 +53,9 @@ class PendingTrial:
             bad_moment = None  # Nothing is timed, so noise and determinism do not come into it.
         if cause := bad_moment or self._trial(call, is_live=is_live):
             log.debug_once((key.site, cause), "no trial at %s: %s", key.site, cause)
+            if cause != self._wait.cause:
+                self._wait.cause = cause
+                process.note_activity()
             if bad_moment:  # It may last for ever, so it must cost a call nothing.
                 return False
             self._count_waste(timer.clock() - start, cause)
@@ -64,6 +67,7 @@ class PendingTrial:
         wait = self._wait
         try:
             trial.run(self._contest, call, is_live=is_live)
+            wait.cause = None
             # Classes that share their time are many, and each must get a first trial.
             is_its_only = self._contest.spec.is_sampled and not process.settings.tuning
             wait.until = math.inf if is_its_only else timer.clock() + REST_SECONDS

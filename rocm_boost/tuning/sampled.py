@@ -47,6 +47,7 @@ class SampledHeat(Heat):
         if verdict.is_final(record, entrants):
             return record
 
+        record = dataclasses.replace(record, work=self._sample.work)
         # A race makes each call a dozen times, which slow ones cannot afford.
         is_slow = self._stock_seconds > _SLOW_SECONDS
         seconds = {STOCK: self._stock_seconds}

@@ -80,7 +80,7 @@ def _find_out(
         raise
     finally:
         seconds = timer.clock() - start
-        conditions.spend(max(seconds - saved, 0), contest.key.site, is_sampled=timed.is_sampled)
+        conditions.spend(seconds, contest.key.site, is_sampled=timed.is_sampled, repaid=saved)
         if timed.is_sampled:
             sampled.expect(seconds - saved, checker.checking_seconds)
     found = dataclasses.replace(
