@@ -12,11 +12,11 @@ from rocm_boost.dispatch.patch import (
     Values,
 )
 from rocm_boost.dispatch.site import Site, no_objection
-from rocm_boost.hardware import architectures
+from rocm_boost.hardware import architectures, devices
 from rocm_boost.hardware.devices import Device
 from rocm_boost.settings import Parameter, flag
 from rocm_boost.tuning import toolchain
-from rocm_boost.tuning.trial_call import Runner
+from rocm_boost.tuning.trial_call import Runner, TrialCall
 from rocm_boost.verdicts import Decline, State, Verdict, Why
 
 if TYPE_CHECKING:
@@ -81,6 +81,23 @@ def too_large(device: Device, *operands: int) -> str | None:
 
 def padded(head_dim: int) -> int:
     return 1 << (head_dim - 1).bit_length()
+
+
+def stock_if_out_of_memory(runner: Runner) -> Runner:
+    """For a speed-up that makes copies: the stock call may fit without them.
+
+    Not for a call that a repair covers, whose stock call must never run.
+    """
+
+    def run(call: TrialCall) -> Any:
+        try:
+            return runner(call)
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        return call.stock()  # Outside the handler, whose traceback holds the copies.
+
+    return run
 
 
 def unfused_repair(

@@ -10,7 +10,7 @@ from rocm_boost.hardware import devices
 from rocm_boost.ops import conv_tiles
 from rocm_boost.ops.conv_geometry import MAX_AREA
 from rocm_boost.ops.conv_tiles import ConvTile
-from rocm_boost.patches._common import HALF, STAGES, WARPS, block, no_triton
+from rocm_boost.patches._common import HALF, STAGES, WARPS, block, no_triton, stock_if_out_of_memory
 from rocm_boost.settings import Parameter
 from rocm_boost.state import process
 from rocm_boost.tuning import toolchain
@@ -74,7 +74,9 @@ def _prepare(spec: Conv3dSpec, values: Values) -> Runner:
                 call.joined(), call.weight, call.bias, call.geometry, channels_last
             )
 
-        return by_taps
+        # The stock call has run out of memory already, or may crash: see `patch-embedding`.
+        is_stock_unusable = spec.oversized or spec.is_patchwise
+        return by_taps if is_stock_unusable else stock_if_out_of_memory(by_taps)
 
     toolchain.require()
     from rocm_boost.ops.conv import convolve

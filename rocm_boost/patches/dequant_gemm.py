@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from rocm_boost.calls.launch.call import Launch
 from rocm_boost.calls.launch.specs import W4a16Spec
 from rocm_boost.dispatch.patch import Example, Implementation, Patch, Values
-from rocm_boost.hardware import devices
-from rocm_boost.patches._common import no_triton, not_half, off_without_triton
+from rocm_boost.patches._common import (
+    no_triton,
+    not_half,
+    off_without_triton,
+    stock_if_out_of_memory,
+)
 from rocm_boost.settings import Parameter
 from rocm_boost.tuning import toolchain
 from rocm_boost.tuning.trial_call import Runner
@@ -34,18 +36,12 @@ def _prepare(spec: W4a16Spec, values: Values) -> Runner:
     max_bytes = int(values["scratch_mib"]) * 2**20
     zeros = "zp_ptr" if spec.zero_points else "ZP_BIAS"
 
-    def run(launch: Launch) -> Any:
+    def run(launch: Launch) -> None:
         x, out, *weights = launch.pick(("a_ptr", "c_ptr", "b_ptr", "scales_ptr", zeros))
         weight = dequantize.Int4Weight(*weights)
-        try:
-            dequantize.linear(x.detach(), weight, dequantize.new_slab(weight, max_bytes), out)
-            return None
-        except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
-                raise
-        return launch.stock()  # It needs no memory.
+        dequantize.linear(x.detach(), weight, dequantize.new_slab(weight, max_bytes), out)
 
-    return run
+    return stock_if_out_of_memory(run)
 
 
 PATCH = Patch(

@@ -10,8 +10,7 @@ from rocm_boost.dispatch.patch import (
     Implementation,
     Patch,
 )
-from rocm_boost.hardware import devices
-from rocm_boost.patches._common import at_least, exactly, not_half
+from rocm_boost.patches._common import at_least, exactly, not_half, stock_if_out_of_memory
 
 if TYPE_CHECKING:
     from rocm_boost.calls.sdpa.call import SdpaCall
@@ -22,18 +21,13 @@ def _guard(spec: SdpaSpec) -> str | None:
     return cause or (None if spec.strided else "each head is contiguous already")
 
 
+@stock_if_out_of_memory
 def _run(call: SdpaCall) -> Any:
     from rocm_boost.ops.layout import laid_out_like
 
-    try:
-        output = call.sdpa(*(tensor.contiguous() for tensor in call.inputs()))
-    except RuntimeError as error:
-        if not devices.is_out_of_memory(error):
-            raise
-    else:  # No extra copy: the host would make this one when it joins the heads.
-        return laid_out_like(call.query, output)
-    # The copies are ours, and the stock call may fit without them.
-    return call.stock()
+    output = call.sdpa(*(tensor.contiguous() for tensor in call.inputs()))
+    # No extra copy: the host would make this one when it joins the heads.
+    return laid_out_like(call.query, output)
 
 
 PATCH = Patch(

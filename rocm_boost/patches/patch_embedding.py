@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rocm_boost.calls.conv.spec import Conv3dSpec
 from rocm_boost.dispatch.patch import Example, Implementation, Patch, Values
 from rocm_boost.hardware import architectures
+from rocm_boost.patches._common import stock_if_out_of_memory
 from rocm_boost.state import process
 from rocm_boost.tuning.trial_call import Runner
 
@@ -22,9 +23,12 @@ _MAX_FLOAT32_ROWS = 2**19
 """Larger products are wrong on gfx1201 with ROCm 7.2, and a trial's sample would not show it."""
 
 
+def _is_repair(spec: Conv3dSpec) -> bool:
+    return spec.device.arch in _GATE or _NAME in process.settings.enabled
+
+
 def _guard(spec: Conv3dSpec) -> str | None:
-    is_repair = spec.device.arch in _GATE or _NAME in process.settings.enabled
-    if cause := spec.irregular if is_repair else spec.unsupported:
+    if cause := spec.irregular if _is_repair(spec) else spec.unsupported:
         return cause
     if not spec.is_patchwise:
         return "the kernel differs from the stride"
@@ -42,7 +46,7 @@ def _prepare(spec: Conv3dSpec, values: Values) -> Runner:
     def run(call: Conv3dCall) -> Any:
         return embed_patches(call.joined(), call.weight, call.bias, call.geometry, channels_last)
 
-    return run
+    return run if _is_repair(spec) or spec.oversized else stock_if_out_of_memory(run)
 
 
 PATCH = Patch(
