@@ -28,8 +28,8 @@ lint: $(READY)
 	$(BIN)/mypy
 
 demo:
-	@$(PYTHON) examples/prepare.py $(DEMO_VENV)
-	@$(DEMO_VENV)/bin/python examples/demo.py
+	@$(PYTHON) -m examples.prepare $(DEMO_VENV)
+	@$(DEMO_VENV)/bin/python -m examples.demo
 
 # pip installs torch because it honours a local choice of build, such as a CPU wheel.
 # PyPI's own Linux build does not import without its CUDA libraries, hence the second try.

@@ -1,115 +1,138 @@
-"""Runs `qwen_image.py` without and with the `chunking` patch, and compares the two."""
+"""Runs `decode.py` on a faulty attention kernel, without and with rocm-boost, and shows both."""
 
 from __future__ import annotations
 
-import json
+import argparse
 import os
-import subprocess
+import runpy
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from unittest import mock
 
-import torch
+from PIL import Image, ImageChops, ImageStat
+from rich.console import Console
 
-SCRIPT = Path(__file__).with_name("qwen_image.py")
-OTHERS = "trial,attention-kernel,kv-layout,miopen"
-"""These stay off, so that both runs show one patch alone."""
-TOLERANCE = 0.02
+from examples import pictures, scene
+from examples.steps import Steps
 
+SCRIPT = Path(__file__).with_name("decode.py")
+FAULT = Path(__file__).with_name("faulty_kernel.py")
+STOCK = {"ROCM_BOOST_DISABLE": "all"}
+BOOSTED = {"ROCM_BOOST_DISABLE": "", "ROCM_BOOST_ARCH": "gfx1151", "ROCM_BOOST_LOG": "info"}
+BROKEN_ABOVE, RIGHT_BELOW = 0.05, 0.001
 
-class Plan(NamedTuple):
-    introduction: str
-    variables: dict[str, str]
-    options: tuple[str, ...] = ()
-    timed: bool = True
+HEADING = "A SIMULATED FAULT, ON A CPU: garbage from attention above head dim 256"
+NOTE = """\
+It imitates a fault of some torch builds for Radeons (pytorch/pytorch#189849).
+Both pictures come from one unchanged Diffusers script, examples/decode.py.
+Its VAE is a toy: random weights, with the last layer fitted to this scene."""
+NEXT_STEP = "Next, where your ROCm torch is installed:  pip install . && rocm-boost status"
 
 
 class Run(NamedTuple):
-    patched: bool
-    saved: dict[str, Any] | None
-    """None if it ran out of memory."""
+    picture: Image.Image
+    log: str
 
 
-SIMULATION = Plan(
-    "torch has no AMD GPU here, so this simulates a gfx1151 on the CPU, with 2 heads\n"
-    "where the real model has 32. It checks the output and claims no speed.",
-    {"ROCM_BOOST_ARCH": "gfx1151", "ROCM_BOOST_SET": "chunking.heads=2"},
-    ("--device", "cpu", "--heads", "2", "--steps", "1"),
-    timed=False,
-)
+def isolate(folder: Path) -> None:
+    """Keep out the user's settings, results, record of runs and GPU. Call before torch loads."""
+    for name in [name for name in os.environ if name.startswith("ROCM_BOOST_")]:
+        del os.environ[name]
+    os.environ.update(STOCK, ROCM_BOOST_HOME=str(folder / "home"))
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1")
 
 
-def plan_for(status: dict[str, Any]) -> Plan:
-    """For the machine that `rocm-boost status --json` describes."""
-    cards = " and ".join(f"{gpu['name']} ({gpu['arch']})" for gpu in status["gpus"])
-    if any(patch["name"] == "chunking" and patch["state"] == "on" for patch in status["patches"]):
-        return Plan(f"On {cards}, chunking is on by default.", {})
-    return Plan(
-        f"No shipped rule turns chunking on for {cards}.\n"
-        "This demo forces it on, and it may well be slower. Your own programs get it only\n"
-        "where a trial or `rocm-boost tune` has measured a gain.",
-        {"ROCM_BOOST_ENABLE": "chunking"},
-    )
+def arguments(folder: Path, picture: str) -> list[str]:
+    return [str(path) for path in (SCRIPT, folder / "vae", folder / "latents.pt", folder / picture)]
 
 
-def run_script(title: str, plan: Plan, disabled: str, environ: dict[str, str], file: Path) -> Run:
-    variables = {**plan.variables, "ROCM_BOOST_DISABLE": disabled, "ROCM_BOOST_LOG": "info"}
-    print(f"\n{title}:", *(f"{name}={value}" for name, value in variables.items()), sep="\n  ")
-    print("  python examples/qwen_image.py", file.name, *plan.options, flush=True)
-    done = subprocess.run(
-        [sys.executable, SCRIPT, file, *plan.options],
-        env=environ | variables,
-        stderr=subprocess.PIPE,
-        errors="replace",
-        check=False,
-    )
-    if done.returncode and "out of memory" not in done.stderr:
-        sys.exit(f"{done.stderr}\nThe script failed. `rocm-boost status` may say why.")
-    ours = [line for line in done.stderr.splitlines() if line.startswith("rocm-boost:")]
-    for line in ours:
-        print("  >", line)
-    patched = any("chunking" in line and "took effect" in line for line in ours)
-    return Run(patched, None if done.returncode else torch.load(file, weights_only=True))
+def read(path: Path) -> Image.Image:
+    with Image.open(path) as picture:
+        return picture.convert("RGB")
 
 
-def conclude(plan: Plan, stock: Run, boosted: Run) -> int:
-    if boosted.saved is None:
-        print("This GPU has too little free memory for the demo.")
+def make_reference(folder: Path) -> Image.Image:
+    """Save the model, and run the script in this process, whose kernel is healthy."""
+    import torch
+
+    from examples import toy_vae
+
+    vae, latents = toy_vae.fitted_to(scene.draw())
+    vae.save_pretrained(folder / "vae")
+    torch.save(latents, folder / "latents.pt")
+    with mock.patch.object(sys, "argv", arguments(folder, "reference.png")):
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+    return read(folder / "reference.png")
+
+
+def run_with_fault(steps: Steps, title: str, variables: dict[str, str], folder: Path) -> Run:
+    command = [sys.executable, str(FAULT), *arguments(folder, "result.png")]
+    log = steps.run(title, command, os.environ | variables)
+    return Run(read(folder / "result.png"), log)
+
+
+def error(picture: Image.Image, reference: Image.Image) -> float:
+    """The mean difference of the pixels, as a share of their range."""
+    return sum(ImageStat.Stat(ImageChops.difference(picture, reference)).mean) / (3 * 255)
+
+
+def repairs_in(log: str) -> list[str]:
+    return [line for line in log.splitlines() if "wide-heads" in line and "took effect" in line]
+
+
+def failure(reference: Image.Image, stock: Run, boosted: Run) -> str | None:
+    if error(stock.picture, reference) <= BROKEN_ABOVE:
+        return "the simulated fault did not break the picture, so there was nothing to repair"
+    if not repairs_in(boosted.log):
+        return "the repair, wide-heads, did not run"
+    if error(boosted.picture, reference) >= RIGHT_BELOW:
+        return "the repair ran, but its picture is wrong"
+    return None
+
+
+def conclude(reference: Image.Image, stock: Run, boosted: Run, png: Path) -> int:
+    panels = [
+        pictures.Panel(
+            title, picture, f"Error vs a healthy kernel: {error(picture, reference):.2%}"
+        )
+        for title, picture in (
+            ("Without rocm-boost", stock.picture),
+            ("With rocm-boost, as on a gfx1151", boosted.picture),
+        )
+    ]
+    console = Console(highlight=False, markup=False)
+    console.print(f"\n{HEADING}", style="bold")
+    pictures.show(console, panels)
+    print(f"\n{NOTE}")
+    try:
+        pictures.save(png, HEADING, panels, NOTE)
+        print(f"Saved as {png}")
+    except OSError as problem:
+        print(f"Could not save {png}: {problem.strerror}")
+    if reason := failure(reference, stock, boosted):
+        print(f"\nThe demo FAILED: {reason}.\n{boosted.log}")
         return 1
-    if stock.patched or not boosted.patched:
-        print("The patch did not run as it should. `rocm-boost status` may say why.")
-        return 1
-    print("The patch ran, in a script that never imports rocm_boost.")
-    if stock.saved is None:
-        print("Without it the script runs out of memory, so there is nothing to compare.")
-        return 0
-    before, after = stock.saved["output"].float(), boosted.saved["output"].float()
-    agree = bool((after - before).norm() <= TOLERANCE * before.norm())
-    print(
-        f"The outputs {'agree' if agree else 'DIFFER'}: the largest difference is",
-        f"{(after - before).abs().max():.2g}, on values up to {before.abs().max():.2g}.",
-    )
-    if agree and plan.timed:
-        slow, fast = stock.saved["seconds"], boosted.saved["seconds"]
-        print(f"A step takes {slow:.3f} s without it and {fast:.3f} s with it: {slow / fast:.2f}x.")
-    return 0 if agree else 1
+    print(f"\n{NEXT_STEP}")
+    return 0
 
 
 def main() -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        # Neither the user's settings nor their stored results may change what is shown.
-        environ = {k: v for k, v in os.environ.items() if not k.startswith("ROCM_BOOST_")}
-        environ["ROCM_BOOST_HOME"] = folder
-        plan = SIMULATION
-        if torch.version.hip and torch.cuda.is_available():
-            command = [sys.executable, "-m", "rocm_boost", "status", "--json"]
-            plan = plan_for(json.loads(subprocess.check_output(command, env=environ)))
-        print(plan.introduction)
-        stock = run_script("Without", plan, f"chunking,{OTHERS}", environ, Path(folder, "stock.pt"))
-        boosted = run_script("With", plan, OTHERS, environ, Path(folder, "boosted.pt"))
-    print()
-    return conclude(plan, stock, boosted)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("png", nargs="?", type=Path, default="demo.png", help="where to save both")
+    png = parser.parse_args().png
+    print("Running the demo, on the CPU")
+    with tempfile.TemporaryDirectory() as name, Steps(3) as steps:
+        folder = Path(name)
+        isolate(folder)
+        with steps.step("Making a toy VAE, and a reference picture on a healthy kernel"):
+            reference = make_reference(folder)
+        stock = run_with_fault(steps, "Decoding on the faulty kernel", STOCK, folder)
+        boosted = run_with_fault(steps, "The same, with rocm-boost", BOOSTED, folder)
+    for line in repairs_in(boosted.log):
+        print(f"      {line}")
+    return conclude(reference, stock, boosted, png)
 
 
 if __name__ == "__main__":

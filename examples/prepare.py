@@ -9,15 +9,21 @@ import os
 import site
 import subprocess
 import sys
-import venv
+import tempfile
 from pathlib import Path
 
+from examples.steps import Steps
+
 ROOT = Path(__file__).resolve().parents[1]
-DIFFUSERS = "diffusers>=0.41,<0.44"  # From the first with Qwen-Image-2.1 to the newest tested.
+DIFFUSERS = "diffusers>=0.35,<0.44"  # The tested releases.
+PIP = "pip>=24.1"  # The first that reports a download's progress to a pipe.
 
 
 def ask(python: str | Path, program: str) -> str:
-    done = subprocess.run([python, "-c", program], capture_output=True, text=True, check=False)
+    # Where rocm-boost is installed, this must stay out of the user's record of runs.
+    with tempfile.TemporaryDirectory() as home:
+        command, env = [python, "-c", program], os.environ | {"ROCM_BOOST_HOME": home}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     return done.stdout.strip().rpartition("\n")[2]
 
 
@@ -44,22 +50,28 @@ def prepare(folder: Path) -> None:
     wanted = f"{sys.executable} {sys.version} {borrowed} {ROOT} {DIFFUSERS}"
     if stamp.is_file() and stamp.read_text(encoding="utf-8") == wanted:
         return
-    source = f"your torch {borrowed}" if borrowed else "a torch of its own"
-    print(f"Installing the demo into {folder}, with {source}.", flush=True)
-    is_environment = (folder / "pyvenv.cfg").is_file()
-    venv.create(folder, clear=is_environment, symlinks=os.name != "nt", with_pip=True)
+    print(f"Installing the demo into {folder}, once")
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    torch = [] if borrowed else ["--requirement", str(ROOT / "tests/requirements/torch.txt")]
-    install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
-    if subprocess.call([*install, *torch, DIFFUSERS, "--editable", ROOT]):
-        sys.exit("pip could not install the demo.")
-    if borrowed:
-        lend_packages(python)
+    clear = ["--clear"] if (folder / "pyvenv.cfg").is_file() else []
+    install = [python, "-u", "-m", "pip", "install", "--no-compile"]
+    with Steps(4) as steps:
+        steps.run("Making a virtual environment", [sys.executable, "-m", "venv", *clear, folder])
+        steps.run("Updating its pip", [*install, PIP])
+        install.append("--progress-bar=raw")
+        steps.run("Installing Diffusers and rocm-boost", [*install, DIFFUSERS, "--editable", ROOT])
+        if borrowed:
+            with steps.step(f"Borrowing your torch {borrowed}"):
+                lend_packages(python)
+        else:
+            torch = ["--requirement", ROOT / "tests/requirements/torch.txt"]
+            steps.run("Installing torch, which can be a download of 3 GB", [*install, *torch])
     stamp.write_text(wanted, encoding="utf-8")
 
 
 if __name__ == "__main__":
     (name,) = sys.argv[1:]
+    if sys.version_info < (3, 10):  # noqa: UP036 - Nothing has checked the version yet.
+        sys.exit("The demo needs Python 3.10 or later. Name one: make demo PYTHON=python3.12")
     if Path(name).resolve() == Path(sys.prefix).resolve():
         sys.exit(f"Run this from outside {name}, which it may have to build again.")
     prepare(Path(name))

@@ -1,0 +1,1 @@
+"""`make demo`: `prepare` installs it, and `demo` runs it."""
