@@ -22,10 +22,17 @@ INTERRUPTED = 130
 """The exit status after Ctrl-C."""
 
 
-def wrap(text: str, indent: str = "", width: int = WIDTH) -> list[str]:
-    # Patch names have hyphens, and must stay whole.
+def wrap(
+    text: str, indent: str = "", width: int = WIDTH, max_lines: int | None = None
+) -> list[str]:
     return textwrap.wrap(
-        text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+        text,
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_on_hyphens=False,  # Patch names have hyphens, and must stay whole.
+        max_lines=max_lines,
+        placeholder=" ...",
     )
 
 

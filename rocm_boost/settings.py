@@ -13,6 +13,8 @@ from rocm_boost.hardware import architectures
 PREFIX = "ROCM_BOOST_"
 TUNING = "ROCM_BOOST_TUNING"
 """Internal: `rocm-boost tune` sets it for the processes that it starts."""
+RUN_VARIABLE = "_ROCM_BOOST_RUN"
+"""Internal: it tells a worker which program started it. With `PREFIX`, 0.1.0 would warn of it."""
 TRIAL, RUNS = "trial", "runs"
 
 Value = int | float | str

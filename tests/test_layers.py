@@ -17,6 +17,7 @@ LAYERS = [
     {"bench"},
     {"report"},
     {"runtime"},
+    {"runs"},
     {"registry"},
     {"hosts"},
     {"patches"},
@@ -25,13 +26,14 @@ LAYERS = [
     {"tuning", "patching"},
     {"ops"},
     {"installed", "hardware", "settings", "log", "state", "verdicts", "console", "import_hook"},
+    {"documents"},
     {"_hook", "__init__"},
 ]
 """From the top. A module may import from its own layer and those below."""
 ENTRY_POINTS = {
     "_hook": {"runtime", "log"},
     "__init__": {"report"},
-    "state": {"dispatch", "tuning"},
+    "state": {"runs", "dispatch", "tuning"},
 }
 """Two load at start-up, and reach up inside functions. `state` does so for types alone."""
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

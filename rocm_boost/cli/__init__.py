@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from rocm_boost import __version__, console
 
 _COMMANDS = {
-    "status": "show the GPUs, the hosts and each patch's state (the default)",
+    "status": "show what your programs got, and what applies here (the default)",
     "bench": "time stock against boosted, through the real hosts",
     "tune": "search for the best settings on this card",
 }

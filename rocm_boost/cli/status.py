@@ -11,6 +11,9 @@ from rocm_boost.report import page, probe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--all", action="store_true", help="list every patch with its reason, and every run"
+    )
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
     parser.add_argument(
         "--kfd",
@@ -45,5 +48,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         console.print_json(found)
     else:
-        page.show(found)
+        page.show(found, in_full=arguments.all)
     return 0

@@ -12,7 +12,7 @@ from rocm_boost import import_hook, runtime
 from rocm_boost.hardware import architectures
 from rocm_boost.hardware.devices import Device
 from rocm_boost.patches import PATCHES
-from rocm_boost.report import advice, machine, measurements, probe, states, versions
+from rocm_boost.report import advice, idleness, machine, measurements, probe, runs, states, versions
 from rocm_boost.report.machine import Machine
 from rocm_boost.state import process
 from rocm_boost.verdicts import State, Verdict
@@ -40,18 +40,21 @@ def _describe(find_machine: Callable[[], Machine]) -> dict[str, Any]:
     stopped = None if process.is_running else _STOPPED.get(hook)
     runtime.read_settings_if_idle()
     here = find_machine()
-    idle = _why_idle(hook, here)
-    patches = [states.describe(patch, here.gpus, idle, stopped) for patch in PATCHES]
+    idle = idleness.of(hook, here)
+    cause = idle and idle.cause
+    patches = [states.describe(patch, here.gpus, cause, stopped) for patch in PATCHES]
     stored = measurements.describe([] if here.is_remote else here.gpus)
     found = advice.gather(advice.Findings(hook, here, patches, stored))
     return {
         "hook": hook,
+        "idle": idle and idle._asdict(),
         "versions": versions.of_stack(here.build),
         "hosts": versions.of_hosts(),
         "gpus": [_gpu(gpu, here) for gpu in here.gpus],
         "variables": versions.of_variables(os.environ),
         "patches": patches,
         "measured": stored,
+        **runs.describe(is_remote=here.is_remote),
         "advice": [entry._asdict() for entry in found],
     }
 
@@ -63,23 +66,6 @@ def _hook_state() -> str:
     if not finder.active:
         return "failed" if finder.failure else "deactivated"
     return "startup" if finder.ran_at_startup else "activated"
-
-
-def _why_idle(hook: str, here: Machine) -> str | None:
-    """Why no patch can run, if none can."""
-    if here.is_remote:
-        return None
-    if hook == "missing" and not process.is_running:
-        return "the import hook did not run"
-    if here.failure:
-        return "torch does not work here"
-    if here.build is None:
-        return "torch is not installed"
-    if process.settings.arch:
-        return None
-    if not here.is_rocm:
-        return f"torch is a {here.build.platform} build, not a ROCm one"
-    return "torch sees no GPU" if here.torch_sees_none else None
 
 
 def _gpu(gpu: Device, here: Machine) -> dict[str, Any]:

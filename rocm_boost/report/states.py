@@ -61,6 +61,7 @@ def describe(
     return {
         "name": patch.name,
         "summary": patch.summary,
+        "kind": patch.kind_on(gpus),
         "state": verdict.state.value,
         "reason": reason,
         "calls": process.calls(patch.name),

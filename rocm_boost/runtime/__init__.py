@@ -10,6 +10,7 @@ from rocm_boost import import_hook, log, registry, settings
 from rocm_boost.dispatch.site import VARIABLES_SITE
 from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
+from rocm_boost.runs.recorder import Recorder
 from rocm_boost.runtime.engine import Engine
 from rocm_boost.settings import Settings
 from rocm_boost.state import process
@@ -21,9 +22,10 @@ SCHEMA = settings.Schema(
     not_enabled_by_all=[patch.name for patch in PATCHES if patch.rescue],
     not_disabled_by_all=[patch.name for patch in PATCHES if patch.survives_disable_all],
 )
-STOPPED = Settings(disabled=frozenset({*SCHEMA.parameters, settings.TRIAL}))
+STOPPED = Settings(disabled=frozenset({*SCHEMA.parameters, settings.TRIAL, settings.RUNS}))
 
 process.dispatchers = registry.new_dispatchers()
+_recorder = process.recorder = Recorder()
 _engine = Engine(PATCHES, process.dispatchers.values())
 
 
@@ -73,6 +75,7 @@ def catch_up(name: str | None) -> None:
     if changed:
         _warn_of_problems()
         _engine.follow_hardware()
+        _recorder.follow_settings()
     if name is not None:
         _engine.module_loaded(name)
     if changed or name is None:
@@ -100,6 +103,7 @@ def undo() -> None:
     with process.lock:
         process.variables_read = None
         _engine.switch(on=False)
+        _recorder.follow_settings()
 
 
 @contextlib.contextmanager

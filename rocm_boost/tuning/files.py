@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from rocm_boost.documents import BadDocument
 from rocm_boost.tuning import formats
-from rocm_boost.tuning.formats import BadResults
 from rocm_boost.tuning.results import Result, Stack
 
 _REPLACE_TRIES = 10
@@ -34,7 +34,7 @@ def read_bytes(path: Path) -> bytes:
 def parse(path: Path, data: bytes, stack: Stack | None = None) -> list[Result]:
     try:
         return formats.loads(data, stack)
-    except BadResults as error:
+    except BadDocument as error:
         raise StoreError(f"cannot use {path}: {error}") from None
 
 
@@ -49,7 +49,7 @@ def write(path: Path, entries: Iterable[Result], *, draft: Path | None = None) -
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        _replace(draft, path)
+        replace(draft, path)
     except (OSError, ValueError) as error:
         if os.path.isfile(draft):
             draft.unlink()
@@ -61,11 +61,18 @@ def cannot_write(path: Path, error: Exception) -> StoreError:
     return StoreError(f"cannot write {path}: {_cause(error)}")
 
 
+def check_folder(path: Path) -> None:
+    """Raise StoreError unless it is a writable folder, or can be made."""
+    nearest = next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        raise StoreError(f"cannot write {path}: {nearest} is not a writable folder")
+
+
 def is_read_only(path: Path) -> bool:
     return path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
 
 
-def _replace(draft: Path, path: Path) -> None:
+def replace(draft: Path, path: Path) -> None:
     for _ in range(_REPLACE_TRIES):
         try:
             draft.replace(path)

@@ -136,8 +136,8 @@ class Result:
     """Bounds on the calls that it holds for, if the winner was slower elsewhere in the class."""
     unannounced: bool = False
     """A program captures such calls, and does not say when it is warming up for that."""
-    work: float = 0
-    """The `TrialSpec.work` of the call that was timed, or 0 if that is not known."""
+    work: int | None = None
+    """The `TrialSpec.work` of the call that was timed, if that is known."""
 
     def covers(self, sizes: Mapping[str, int]) -> bool:
         return all(sizes.get(name, bound) >= bound for name, bound in self.smallest) and all(

@@ -84,11 +84,8 @@ class Store:
 
     def check_writable(self) -> None:
         """Raise StoreError if `update` could not work, without writing anything."""
-        path = self.path
-        nearest = next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
-        if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
-            raise StoreError(f"cannot write {path}: {nearest} is not a writable folder")
-        for file in filter(files.is_read_only, path.glob("*.json")):
+        files.check_folder(self.path)
+        for file in filter(files.is_read_only, self.path.glob("*.json")):
             raise StoreError(f"cannot write {file}: it is read-only")
 
     def all(self) -> Results:

@@ -71,16 +71,15 @@ def test_the_docs_list_every_key(installation, nodes, capsys):
     assert [key for key in keys(report) if f"`{key}`" not in manual] == []
 
 
-def test_the_page_fits_one_screen_and_prints_outside_text_as_text(nodes):
+def test_the_full_page_lists_every_patch_and_prints_outside_text_as_text(nodes):
     hostile = "[red]x[/blue]:smile:\x1b[2J\u4e2d"
     variables = {"PYTHONIOENCODING": "cp1252", "ROCM_BOOST_DISABLE": hostile, "COLUMNS": None}
-    page = rig.run(["-m", "rocm_boost", "--kfd", nodes], env=variables).stdout
+    page = rig.run(["-m", "rocm_boost", "--all", "--kfd", nodes], env=variables).stdout
     lines = page.splitlines()
     assert r"=[red]x[/blue]:smile:\x1b[2J\u4e2d" in page
     assert page.isascii()
     assert "\x1b" not in page
     assert max(map(len, lines)) <= 80
-    assert len(lines) <= 28 + len(PATCHES)  # With four pieces of advice.
     assert "GPU 2-3   gfx90a (CDNA)" in page
     assert all(any(line.startswith(f"{p.name} ") for line in lines) for p in PATCHES)
 

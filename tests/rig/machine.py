@@ -31,6 +31,7 @@ _NOT_INHERITED = (
     "SGLANG_",
     "TORCH_ROCM_",
     "VLLM_",
+    "_ROCM_BOOST_",
 )
 
 

@@ -84,6 +84,7 @@ _FILES = {
 
 def clean_environment():
     dropped = ("PYTHON", "ROCM_BOOST_", "PYTEST_", "COVERAGE_", "MIOPEN_", "VIRTUAL_ENV")
+    dropped += ("_ROCM_BOOST_",)
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests import rig
 from tests.contract import subjects
+from tests.rig.records import recorded_runs
 
 pytestmark = pytest.mark.slow
 
@@ -18,13 +19,18 @@ VARIABLES = {
 
 
 def assert_alike(folder, workers):
+    (run,) = recorded_runs(folder / "home")
+    calls = {patch["name"]: patch["calls"] for patch in run["patches"] if patch["calls"]}
+    assert (run["program"], run["processes"]) == ("tests.runtime.worker", len(workers))
+    assert (calls, run["disabled"]) == ({"kv-layout": len(workers)}, ["chunking"])
     for worker in workers:
         seen = json.loads((folder / worker).read_text())
         assert (seen["kv-layout"], seen["chunking"]) == (["on", 1], ["disabled", 0]), worker
 
 
 def test_fork_and_spawn(tmp_path):
-    rig.run(["-m", "tests.runtime.worker", tmp_path, "fork", "spawn"], env=VARIABLES)
+    variables = {**VARIABLES, "ROCM_BOOST_HOME": tmp_path / "home"}
+    rig.run(["-m", "tests.runtime.worker", tmp_path, "fork", "spawn"], env=variables)
     assert_alike(tmp_path, ["parent", "fork", "spawn"])
 
 
@@ -34,6 +40,7 @@ def test_torchrun(tmp_path):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
     torchrun += [f"--rdzv-endpoint={tmp_path / 'rendezvous'}"]
     variables = {**VARIABLES, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    variables["ROCM_BOOST_HOME"] = tmp_path / "home"
     rig.run([*torchrun, "-m", "tests.runtime.worker", tmp_path], env=variables)
     assert_alike(tmp_path, ["0", "1"])
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rocm_boost.documents import BadDocument
 from rocm_boost.tuning import formats, store
-from rocm_boost.tuning.formats import BadResults
 from rocm_boost.tuning.results import STOCK, Candidate
 
 FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format-{number}.json") for number in (1, 2))
@@ -77,7 +77,7 @@ def test_any_edit_is_either_refused_or_kept_exactly(fixture, data):
     owner[name] = data.draw(JSON)
     try:
         loaded = formats.loads(json.dumps(document).encode())
-    except BadResults:
+    except BadDocument:
         return
     written = as_format_1(loaded) if fixture == FORMAT_1 else json.loads(formats.dumps(loaded))
     assert written == document
@@ -85,5 +85,5 @@ def test_any_edit_is_either_refused_or_kept_exactly(fixture, data):
 
 @given(st.binary())
 def test_noise_is_refused(data):
-    with pytest.raises(BadResults):
+    with pytest.raises(BadDocument):
         formats.loads(data)

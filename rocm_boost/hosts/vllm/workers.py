@@ -21,7 +21,10 @@ from rocm_boost.tuning import conditions
 def _variables() -> dict[str, str]:
     """Our variables, less those that the user has told vLLM not to pass on."""
     withheld = getattr(sys.modules.get("vllm.ray.ray_env"), "RAY_NON_CARRY_OVER_ENV_VARS", ())
-    return {k: v for k, v in settings.ours(os.environ).items() if k not in withheld}
+    ours = settings.ours(os.environ)
+    if run := os.environ.get(settings.RUN_VARIABLE):
+        ours[settings.RUN_VARIABLE] = run
+    return {name: value for name, value in ours.items() if name not in withheld}
 
 
 def _followed_by(step: Callable[[Any], Any], dispatcher: Dispatcher) -> Factory:

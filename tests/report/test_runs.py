@@ -1,0 +1,107 @@
+"""What `runs` says of real calls through Diffusers, on a card whose times the test sets."""
+
+import pytest
+import torch
+
+import rocm_boost
+from rocm_boost.tuning import conditions
+from tests.rig.boost import boosted
+from tests.rig.installation import patch
+from tests.rig.records import record_this_process
+
+RIVALS = "chunking kv-layout"
+
+
+def last_run():
+    record_this_process()
+    return rocm_boost.status()["runs"][0]
+
+
+def test_the_estimate_is_the_trials_gain_at_each_calls_own_size(scripted):
+    scripted.seconds |= {"stock": 0.030, "kernel": 0.010}
+    with boosted(disable=RIVALS):
+        start = scripted.now
+        for _ in range(3):
+            scripted.call(tokens=1000)
+        first = last_run()
+        assert 0 < first["trial_seconds"] <= round(scripted.now - start, 3)
+    assert first["estimated_seconds_saved"] == pytest.approx(3 * 0.020)
+    with boosted(disable=RIVALS):  # Another process, and another size in that class.
+        scripted.call(tokens=900)
+        second = last_run()
+    assert second["estimated_seconds_saved"] == pytest.approx(0.020 * 0.9**2)
+    kernel = patch(second, "attention-kernel")
+    assert (kernel["calls"], kernel["estimated_calls"], kernel["speedup"]) == (1, 1, 3.0)
+    assert (second["trial_seconds"], second["reasons"]) == (0, [])
+
+
+def test_workers_add_up(scripted):
+    scripted.seconds |= {"stock": 0.030, "kernel": 0.010}
+    for worker, calls in enumerate((2, 5)):
+        with boosted(disable=RIVALS):
+            for _ in range(calls):
+                scripted.call()
+            record_this_process(token=f"{worker:08x}")
+    (run,) = rocm_boost.status()["runs"]
+    assert (run["processes"], patch(run, "attention-kernel")["calls"]) == (2, 7)
+    assert run["estimated_seconds_saved"] == pytest.approx(7 * 0.020)
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "variables", "head_dim", "kind"),
+    [
+        ("gfx1100", "attention-kernel", {"enable": "attention-kernel"}, 32, "speed-up"),
+        ("gfx1151", "vision-attention", {}, 72, "repair"),
+    ],
+    ids=["never timed", "timed against our own repair"],
+)
+def test_no_saving_is_claimed_without_a_timing_of_the_stock_call(
+    scripted, card, name, variables, head_dim, kind
+):
+    scripted.seconds |= {"unfused": 0.5, "kernel": 0.010}
+    with boosted(arch=card, **variables):
+        scripted.call(head_dim=head_dim)
+        run = last_run()
+    assert patch(run, "attention-kernel")["calls"] == 1
+    assert (patch(run, name)["calls"], patch(run, name)["kind"]) == (1, kind)
+    assert run["estimated_seconds_saved"] is None
+
+
+def test_calls_for_a_graph_are_counted_apart_and_claim_no_saving(scripted):
+    scripted.seconds |= {"stock": 0.030, "kernel": 0.010}
+    with boosted(disable=RIVALS), conditions.warm_up_for_graph():
+        scripted.call()
+        kernel = patch(last_run(), "attention-kernel")
+    assert (kernel["graph_calls"], kernel["speedup"]) == (1, 3.0)
+    assert kernel["estimated_seconds_saved"] is None
+
+
+def test_a_lost_trial_explains_more_than_the_small_calls_before_it(scripted):
+    with boosted(disable=RIVALS):
+        scripted.call(tokens=8)
+        scripted.call()
+        run = last_run()
+    assert "nothing beat the stock call" in run["reasons"][0]
+    assert "too small" in run["reasons"][1]
+    assert run["disabled"] == RIVALS.split()
+
+
+def test_a_trial_that_could_not_run_is_the_reason(scripted):
+    with boosted(), conditions.paused("the host is busy"):
+        scripted.call()
+        assert last_run()["reasons"][0].endswith("no trial ran, as the host is busy")
+
+
+def test_training_is_the_reason(scripted):
+    with boosted(), torch.enable_grad():
+        scripted.call([tensor.requires_grad_() for tensor in scripted.inputs()])
+        assert "gradient" in last_run()["reasons"][0]
+
+
+def test_a_failure_is_kept(scripted):
+    scripted.faults["kernel"] = lambda _: 1 / 0
+    with boosted(enable="attention-kernel"):
+        scripted.call()
+        run = last_run()
+    assert "ZeroDivisionError" in patch(run, "attention-kernel")["failure"]
+    assert run["reasons"][0].startswith("attention-kernel: it failed (ZeroDivisionError")
