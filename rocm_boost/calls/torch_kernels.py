@@ -5,8 +5,9 @@ They lie below autocast, function modes and `torch.jit.trace`, so those act firs
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from rocm_boost.patching.swaps import Moved
 from rocm_boost.state import process
 
+T = TypeVar("T")
 Kernel = Callable[..., Tensor]
 
 _C: Any = torch._C
@@ -22,6 +24,23 @@ _BACKEND_KEYS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _KEYS = ("CUDA", "CPU", "AutogradCUDA", "AutogradCPU", "Autograd", "CompositeImplicitAutograd", "")
 python_kernels: set[str] = torch.library._impls
 """What programs have registered through `torch.library`."""
+
+
+class Thread(threading.local):
+    """Tells our kernel that a host's site has decided the call, so that it is not decided twice.
+
+    Each op has its own: a program's replacement for one op may call another, which needs repair.
+    """
+
+    is_in_decided_call = False
+
+    def as_decided(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `function`, and let every call of the op that it makes pass our kernel untouched."""
+        before, self.is_in_decided_call = self.is_in_decided_call, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_in_decided_call = before
 
 
 class Registration:

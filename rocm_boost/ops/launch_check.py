@@ -14,6 +14,7 @@ from rocm_boost import log
 from rocm_boost.hardware import devices
 
 PROBE_TOKENS = 128
+_NO_BACKEND = "no backend"
 
 
 def backend_for(
@@ -31,7 +32,7 @@ def backend_for(
                 query, key, value, mask, 0.0, causal, enable_gqa=grouped
             )
     except (RuntimeError, TypeError):  # The stock call will say why.
-        return "no backend"
+        return _NO_BACKEND
     return SDPBackend(choice).name.lower().removesuffix("_attention")
 
 
@@ -76,7 +77,7 @@ def _check(
         masks = (ones.new_zeros(1, 1, PROBE_TOKENS, PROBE_TOKENS), None)
         backends = {backend_for(ones, ones, ones, mask): mask for mask in masks}
         failures = {}
-        for backend in backends.keys() - {"math", "no backend"}:
+        for backend in backends.keys() - {"math", _NO_BACKEND}:
             try:
                 if not is_all_ones(sdpa(ones, ones, ones, backends[backend])):
                     failures[backend] = "its output is wrong"

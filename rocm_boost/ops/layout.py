@@ -17,6 +17,11 @@ def laid_out_like(query: Tensor, output: Tensor) -> Tensor:
     return torch.empty_like(query).copy_(output)
 
 
+def zeros_with_strides_of(tensor: Tensor) -> Tensor:
+    """Unlike `torch.zeros_like`, it keeps the gaps of a slice, since a kernel is told of them."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).zero_()
+
+
 def volume_order(channels_last: bool) -> torch.memory_format:
     return torch.channels_last_3d if channels_last else torch.contiguous_format
 

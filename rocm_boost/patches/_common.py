@@ -6,11 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost.calls.sdpa.spec import SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Implementation,
-    Limit,
-    Values,
-)
+from rocm_boost.dispatch.patch import Implementation, Limit, Values
 from rocm_boost.dispatch.site import Site, no_objection
 from rocm_boost.hardware import architectures, devices
 from rocm_boost.hardware.devices import Device

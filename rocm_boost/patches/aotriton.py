@@ -11,10 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from rocm_boost import installed, log, settings
-from rocm_boost.dispatch.patch import (
-    Patch,
-    Variable,
-)
+from rocm_boost.dispatch.patch import Patch, Variable
 from rocm_boost.dispatch.site import VARIABLES_SITE
 from rocm_boost.hardware import child
 from rocm_boost.hardware.architectures import DISPLAY_ONLY

@@ -6,10 +6,7 @@ RDNA 2 has no fused kernel, and on some builds the newer cards' kernel does not 
 from __future__ import annotations
 
 from rocm_boost.calls.sdpa.spec import SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Patch,
-)
+from rocm_boost.dispatch.patch import Example, Patch
 from rocm_boost.hardware.architectures import EVERY_CARD
 from rocm_boost.patches._common import ROWS, unfused_repair
 

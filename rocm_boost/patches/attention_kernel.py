@@ -5,17 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost.calls.launch.call import Launch
-from rocm_boost.calls.launch.specs import (
-    PackedPrefillSpec,
-)
-from rocm_boost.calls.sdpa.spec import ODD_MASK, SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Objection,
-    Patch,
-    Values,
-)
+from rocm_boost.calls.launch.specs import PackedPrefillSpec
+from rocm_boost.calls.sdpa.spec import BACKEND_CHOSEN, ODD_MASK, SdpaSpec
+from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
 from rocm_boost.patches._common import (
@@ -50,7 +42,7 @@ def _guard_sdpa(spec: SdpaSpec) -> str | None:
     if spec.recorded:
         return "a dispatch mode would not see it"
     if spec.backend_is_chosen and _NAME not in process.settings.enabled:
-        return "the program has chosen SDPA's backend"
+        return BACKEND_CHOSEN
     return _guard(spec)
 
 

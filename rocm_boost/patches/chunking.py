@@ -5,13 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost.calls.sdpa.spec import ODD_MASK, SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Objection,
-    Patch,
-    Values,
-)
+from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.patches._common import ROWS, at_least, exactly, not_half
 from rocm_boost.tuning.trial_call import Runner
 from rocm_boost.verdicts import Decline, Why

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rocm_boost import installed, log
 from rocm_boost.calls.linear.spec import LinearSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Objection,
-    Patch,
-    Values,
-)
+from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import GemmTile, gemm_tiles

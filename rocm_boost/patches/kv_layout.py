@@ -5,11 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost.calls.sdpa.spec import SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Patch,
-)
+from rocm_boost.dispatch.patch import Example, Implementation, Patch
 from rocm_boost.patches._common import at_least, exactly, not_half, stock_if_out_of_memory
 
 if TYPE_CHECKING:

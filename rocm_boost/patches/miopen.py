@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocm_boost.dispatch.patch import (
-    Patch,
-    Variable,
-)
+from rocm_boost.dispatch.patch import Patch, Variable
 from rocm_boost.hardware.architectures import DISPLAY_ONLY, RDNA3_PLUS
 from rocm_boost.hardware.devices import Device
 from rocm_boost.state import process

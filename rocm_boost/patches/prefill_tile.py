@@ -5,18 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rocm_boost.calls.launch.call import Launch
-from rocm_boost.calls.launch.specs import (
-    PackedPrefillSpec,
-    PagedPrefillSpec,
-    PrefillSpec,
-)
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Objection,
-    Patch,
-    Values,
-)
+from rocm_boost.calls.launch.specs import PackedPrefillSpec, PagedPrefillSpec, PrefillSpec
+from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.hardware.architectures import RDNA3_PLUS
 from rocm_boost.patches._common import block, not_half, padded, too_large
 from rocm_boost.tuning.trial_call import Runner

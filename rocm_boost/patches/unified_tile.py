@@ -5,16 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rocm_boost.calls.launch.call import Launch, options
-from rocm_boost.calls.launch.specs import (
-    UnifiedAttentionSpec,
-)
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Objection,
-    Patch,
-    Values,
-)
+from rocm_boost.calls.launch.specs import UnifiedAttentionSpec
+from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.patches._common import (
     HOSTS_OWN_TILE,
     STAGES,

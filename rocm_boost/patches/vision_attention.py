@@ -6,10 +6,7 @@ The NaN depends on the data, so no probe can clear a build of it.
 from __future__ import annotations
 
 from rocm_boost.calls.sdpa.spec import SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Patch,
-)
+from rocm_boost.dispatch.patch import Example, Patch
 from rocm_boost.patches._common import ROWS, not_half, unfused_repair
 
 

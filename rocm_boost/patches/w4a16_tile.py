@@ -6,17 +6,8 @@ import math
 from typing import Any
 
 from rocm_boost.calls.launch.call import Launch, options
-from rocm_boost.calls.launch.specs import (
-    W4a16Spec,
-)
-from rocm_boost.dispatch.patch import (
-    Example,
-    Implementation,
-    Limit,
-    Objection,
-    Patch,
-    Values,
-)
+from rocm_boost.calls.launch.specs import W4a16Spec
+from rocm_boost.dispatch.patch import Example, Implementation, Limit, Objection, Patch, Values
 from rocm_boost.patches._common import (
     HOSTS_OWN_TILE,
     STAGES,

@@ -6,10 +6,7 @@ Some builds return garbage there, and the others build the whole score matrix.
 from __future__ import annotations
 
 from rocm_boost.calls.sdpa.spec import SdpaSpec
-from rocm_boost.dispatch.patch import (
-    Example,
-    Patch,
-)
+from rocm_boost.dispatch.patch import Example, Patch
 from rocm_boost.hardware import architectures
 from rocm_boost.patches._common import ROWS, unfused_repair
 

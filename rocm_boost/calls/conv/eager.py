@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import traceback
 from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
+from rocm_boost.calls import torch_kernels
 from rocm_boost.calls.conv.call import Conv3dCall
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.hardware import devices
@@ -15,15 +15,10 @@ from rocm_boost.state import process
 from rocm_boost.tuning.trial_call import Runner
 
 _MAX_REMEMBERED = 4096
-_ROOMIER = 1.25
+_RETRY_FACTOR = 1.25
+"""A call that ran out of memory is tried again once so many times as much is free."""
 
-
-class _Thread(threading.local):
-    is_in_decided_call = False
-    """A layer's site has left this convolution stock, so torch's site must not decide again."""
-
-
-thread = _Thread()
+thread = torch_kernels.Thread()
 
 
 def run(dispatcher: Dispatcher, call: Conv3dCall, stock: Callable[[], Tensor]) -> Tensor:
@@ -33,7 +28,7 @@ def run(dispatcher: Dispatcher, call: Conv3dCall, stock: Callable[[], Tensor]) -
         return rescue(call)  # type: ignore[no-any-return]
     plan = dispatcher.plan_for(call, signature)
     try:
-        return plan(call) if plan else _as_decided(stock)
+        return plan(call) if plan else thread.as_decided(stock)
     except Exception as error:
         if not (
             devices.is_out_of_memory(error) and (rescue := _rescue(dispatcher, call, signature))
@@ -49,7 +44,10 @@ def run(dispatcher: Dispatcher, call: Conv3dCall, stock: Callable[[], Tensor]) -
 def _would_run_out_again(call: Conv3dCall, signature: Hashable) -> bool:
     """Finding out by trying would empty torch's allocator each time."""
     was_free = process.did_not_fit.get(signature) if process.did_not_fit else None
-    return was_free is not None and devices.free_memory(call.x.get_device()) <= _ROOMIER * was_free
+    return (
+        was_free is not None
+        and devices.free_memory(call.x.get_device()) <= _RETRY_FACTOR * was_free
+    )
 
 
 def _rescue(dispatcher: Dispatcher, call: Conv3dCall, signature: Hashable) -> Runner | None:
@@ -57,11 +55,3 @@ def _rescue(dispatcher: Dispatcher, call: Conv3dCall, signature: Hashable) -> Ru
     plan = dispatcher.plan_for(call, (signature, "oversized"))
     call.oversized = plan is not None
     return plan
-
-
-def _as_decided(stock: Callable[[], Tensor]) -> Tensor:
-    before, thread.is_in_decided_call = thread.is_in_decided_call, True
-    try:
-        return stock()
-    finally:
-        thread.is_in_decided_call = before

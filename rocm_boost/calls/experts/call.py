@@ -91,8 +91,9 @@ class ExpertsCall(Call):
         return self.arguments["sorted_token_ids"] is None or (tokens == 1 and takes_unsorted)
 
     def on_scratch_output(self) -> ExpertsCall:
-        output = self.arguments["C"]
-        scratch = output.new_empty_strided(output.shape, output.stride()).zero_()
+        from rocm_boost.ops.layout import zeros_with_strides_of
+
+        scratch = zeros_with_strides_of(self.arguments["C"])
         return dataclasses.replace(self, arguments=self.arguments | {"C": scratch})
 
     def output(self, returned: Any) -> Any:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from rocm_boost.calls.seeds import Seeds
 
-_WIDEST_TILE = 256
+WIDEST_TILE = 256
 
 
 def lengths(sizes: Mapping[str, int]) -> list[int]:
@@ -41,7 +41,7 @@ def page_table(seeds: Seeds, like: Tensor, totals: Sequence[int], page: int) -> 
     """Pages out of order, and how many a cache of their own needs."""
     counts = [-(-total // page) for total in totals]
     # Kernels read the table a whole tile at a time, so it is wider than any sequence needs.
-    width = -(-(max(counts) + _WIDEST_TILE // page + 1) // 16) * 16
+    width = -(-(max(counts) + WIDEST_TILE // page + 1) // 16) * 16
     table = like.new_zeros(len(counts), width)
     for row, pages in zip(table, seeds.shuffled(sum(counts)).split(counts), strict=True):  # type: ignore[no-untyped-call]
         row[: len(pages)] = pages

@@ -84,9 +84,10 @@ class Launch(Call):
         return self.arguments.seeded(self, sizes, Seeds(self[self.arguments.output].device))
 
     def on_scratch_output(self) -> Launch:
+        from rocm_boost.ops.layout import zeros_with_strides_of
+
         name = self.arguments.output
-        scratch = self[name].new_empty_strided(self[name].shape, self[name].stride()).zero_()
-        return self.replacing({name: scratch}, self.grid)
+        return self.replacing({name: zeros_with_strides_of(self[name])}, self.grid)
 
     def replacing(self, values: Mapping[str, Any], grid: Any) -> Launch:
         """With other arguments. Those that hold a new tensor's strides follow it."""

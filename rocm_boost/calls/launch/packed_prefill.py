@@ -13,6 +13,7 @@ from rocm_boost.calls.launch import batches, specs
 from rocm_boost.calls.launch.call import KernelArguments, Launch
 from rocm_boost.calls.launch.intercept import argument_names, intercept
 from rocm_boost.calls.launch.specs import PackedPrefillSpec
+from rocm_boost.calls.reasons import BATCH_INVARIANT, first_of
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.patching.swaps import Swaps, find
 
@@ -55,12 +56,12 @@ def install(
             windowed=any(launch.get(f"SLIDING_WINDOW_{side}", 0) > 0 for side in "QK"),
             tile={"block_m": launch["BLOCK_M"], "block_n": launch["BLOCK_N"]},
             unsupported=None if known_grid else specs.UNKNOWN_GRID,
-            needs_hosts_kernel=specs.first_of(
+            needs_hosts_kernel=first_of(
                 ", ".join(unknown),
                 launch.get("USE_SINKS") and "sinks",
                 value.size(2) != query.size(2) and "unequal head dims",
                 not is_like_query and "an output unlike the query",
-                dispatcher.is_batch_invariant() and specs.BATCH_INVARIANT,
+                dispatcher.is_batch_invariant() and BATCH_INVARIANT,
             ),
             needs_hosts_tile=causal_fault if launch["IS_CAUSAL"] else None,
             scale_factor=math.log(2) if rescaled else 1.0,

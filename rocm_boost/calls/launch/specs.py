@@ -13,7 +13,6 @@ from rocm_boost.dispatch.call import Spec
 from rocm_boost.hardware import devices
 from rocm_boost.tuning import sizes
 
-BATCH_INVARIANT = "batch-invariant mode"
 UNKNOWN_GRID = "a grid that we do not know"
 
 
@@ -147,7 +146,3 @@ def query_fields(query: Any, kv_heads: int) -> dict[str, Any]:
         "head_dim": head_dim,
         "tokens": tokens,
     }
-
-
-def first_of(*reasons: object) -> str | None:
-    return next((str(reason) for reason in reasons if reason), None)

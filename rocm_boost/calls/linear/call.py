@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rocm_boost.calls import context
 from rocm_boost.calls.linear.spec import LinearSpec
+from rocm_boost.calls.reasons import BATCH_INVARIANT
 from rocm_boost.calls.seeds import Seeds
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.call import Call
@@ -61,7 +62,7 @@ def spec_of(
     unsupported: str | None = None,
 ) -> LinearSpec:
     if dispatcher.is_batch_invariant():  # The backend, and aiter's kernel, change with M.
-        unsupported = "batch-invariant mode"
+        unsupported = BATCH_INVARIANT
     return LinearSpec(
         devices.get(index),
         dtype_name(dtype),

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rocm_boost.calls import context, words
-from rocm_boost.calls.launch.specs import first_of, query_fields
+from rocm_boost.calls.launch.specs import query_fields
 from rocm_boost.calls.paged import seeded
 from rocm_boost.calls.paged.arguments import Arguments, Names, Options
 from rocm_boost.calls.paged.spec import PagedAttentionSpec
+from rocm_boost.calls.reasons import first_of
 from rocm_boost.dispatch.call import Call
+from rocm_boost.ops.layout import zeros_with_strides_of
 
 _PACK_BYTES = 16
 
@@ -125,9 +127,8 @@ class PagedCall(Call):
         return self._replacing(changes)
 
     def on_scratch_output(self) -> PagedCall:
-        out = self.output(None)
-        scratch = out.new_empty_strided(out.shape, out.stride()).zero_()
-        return self._replacing({self.function.names.out: scratch})
+        name = self.function.names.out
+        return self._replacing({name: zeros_with_strides_of(self.arguments[name])})
 
     def output(self, returned: Any) -> Any:
         return self.arguments[self.function.names.out]

@@ -13,10 +13,10 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from rocm_boost.calls.launch.specs import BATCH_INVARIANT
 from rocm_boost.calls.paged.arguments import Arguments, Names, Options
 from rocm_boost.calls.paged.call import HostFunction, PagedCall
 from rocm_boost.calls.paged.spec import ONE_SEQUENCE, STEPS_OUTSIDE_GRAPHS
+from rocm_boost.calls.reasons import BATCH_INVARIANT
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import no_objection
 from rocm_boost.hardware import devices

@@ -17,7 +17,6 @@ from rocm_boost.tuning.conditions import is_replayed
 _USUAL_EXPECTED_KEYS = 32768
 _MOST_EXPECTED_KEYS = 2**20
 """In a whole batch. vLLM's HIP kernel takes scratch memory for every key that it is told of."""
-_WIDEST_TILE = 256
 _ALIGNMENT = 16
 
 
@@ -38,7 +37,7 @@ def arguments(
     *firsts, needed = batches.starts([-(-length // slots) for length in lengths])
     pages = max(2, min(needed, SEEDED_CACHE_BYTES // _page_bytes(seeds, keys, values)))
     # Kernels read the table a whole tile at a time, and are compiled for its rows' alignment.
-    width = (max_keys + _WIDEST_TILE) // slots + 1
+    width = (max_keys + batches.WIDEST_TILE) // slots + 1
     width += (table.stride(0) - width) % _ALIGNMENT
     columns = torch.arange(width, device=query.device)
     places = (seeds.integers(firsts, columns)[:, None] + columns) % pages

@@ -28,9 +28,8 @@ from rocm_boost.ops.unfused import unfused_attention
 from rocm_boost.tuning import conditions
 from rocm_boost.tuning.trial_call import Runner
 
-# More restrictions, beside those of `context`.
-BACKEND_CHOSEN = "the program has chosen SDPA's backend"
 UNKNOWN_KEYWORD = "a keyword that only SDPA itself knows"
+"""One more restriction, beside those of `context`."""
 _WHOLE_CALLS = frozenset({context.WATCHED, UNKNOWN_KEYWORD})
 """Restrictions under which SDPA must be called, once and with the program's own arguments."""
 UNSIZED = _WHOLE_CALLS | {context.TRACED}

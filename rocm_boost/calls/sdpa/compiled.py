@@ -25,7 +25,7 @@ from rocm_boost.calls.sdpa.call import UNKNOWN_KEYWORD, SdpaCall, is_regular, ma
 from rocm_boost.calls.sdpa.eager import eager_route
 from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT, launch_failures
 from rocm_boost.calls.sdpa.spec import UNBOUNDED, MaskKind, SdpaSpec
-from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, as_decided
+from rocm_boost.calls.sdpa.stock import SDPA, Sdpa, thread
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.decision import PatchKind
 from rocm_boost.hardware import devices
@@ -174,7 +174,7 @@ def _who_may_take(
 
     with tracing.noted() as traced:
         known = template if traced.layouts else None
-        kind = as_decided(dispatcher.when_tracing, describe, known, is_fixed=traced.is_fixed)
+        kind = thread.as_decided(dispatcher.when_tracing, describe, known, is_fixed=traced.is_fixed)
     return kind is not None, kind is PatchKind.REPAIR, traced.is_replayed
 
 
@@ -250,7 +250,7 @@ def _attention(
     ):
         output = _route_at(site, for_graph)(SDPA, *arguments)
         if output is None:
-            output = as_decided(SdpaCall(*arguments, None, SDPA).stock)
+            output = thread.as_decided(SdpaCall(*arguments, None, SDPA).stock)
     # The compiler was promised these strides, which are the stock kernel's.
     if replaces_math or output.shape != query.shape:
         return output.contiguous()

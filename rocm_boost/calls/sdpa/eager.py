@@ -10,14 +10,9 @@ from torch import Tensor
 
 from rocm_boost.calls import context
 from rocm_boost.calls.sdpa import stock
-from rocm_boost.calls.sdpa.call import (
-    BACKEND_CHOSEN,
-    UNKNOWN_KEYWORD,
-    UNSIZED,
-    SdpaCall,
-    math_bytes,
-)
+from rocm_boost.calls.sdpa.call import UNKNOWN_KEYWORD, UNSIZED, SdpaCall, math_bytes
 from rocm_boost.calls.sdpa.rescue import SURE_TO_FIT
+from rocm_boost.calls.sdpa.spec import BACKEND_CHOSEN
 from rocm_boost.calls.sdpa.stock import SDPA, Sdpa
 from rocm_boost.dispatch.dispatcher import UNDECIDED, Dispatcher
 from rocm_boost.hardware import devices
@@ -161,7 +156,7 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
             if not has_torch_site:
                 return plan(call)  # type: ignore[no-any-return]
             before, thread.is_in_decided_call = thread.is_in_decided_call, True
-            try:
+            try:  # `thread.as_decided`, written out to spare a call.
                 return plan(call)  # type: ignore[no-any-return]
             finally:
                 thread.is_in_decided_call = before

@@ -60,7 +60,7 @@ def launch_failures(device: Device, where: torch.device, dtype: torch.dtype) -> 
             return known[key]
     if not any(switches) or devices.is_capturing():
         return {}
-    sdpa = functools.partial(stock.as_decided, stock.SDPA)
+    sdpa = functools.partial(stock.thread.as_decided, stock.SDPA)
     failures = known[device, switches] = launch_check.failing_backends(sdpa, where, dtype)
     if failures:
         log.warn_once(

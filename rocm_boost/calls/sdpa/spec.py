@@ -11,6 +11,7 @@ from rocm_boost.tuning import sizes
 
 UNBOUNDED = 2**20
 """The length given to a call that is being traced, whose real length is not known yet."""
+BACKEND_CHOSEN = "the program has chosen SDPA's backend"
 ODD_MASK = "a mask that not all of SDPA's backends take"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -27,12 +26,7 @@ _redispatch = OP._handle.redispatch_boxed
 _GPU_KEYS, _CPU_KEYS = torch_kernels.GPU_KEYS, torch_kernels.CPU_KEYS
 _python_kernels, _OVERRIDES = torch_kernels.python_kernels, torch_kernels.overrides_of(OP)
 
-
-class _Thread(threading.local):
-    is_in_decided_call = False
-
-
-thread = _Thread()
+thread = torch_kernels.Thread()
 kernels_of_ours: set[object] = set()
 """Empty unless `torch.sdpa` is installed."""
 
@@ -40,15 +34,6 @@ kernels_of_ours: set[object] = set()
 def has_programs_kernel() -> bool:
     """Whether the program has registered its own SDPA through `torch.library`."""
     return not _python_kernels.isdisjoint(_OVERRIDES)
-
-
-def as_decided(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function`, and let every SDPA call that it makes pass `torch.sdpa` untouched."""
-    before, thread.is_in_decided_call = thread.is_in_decided_call, True
-    try:
-        return function(*args, **kwargs)
-    finally:
-        thread.is_in_decided_call = before
 
 
 def by_shortcut(

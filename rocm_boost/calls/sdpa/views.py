@@ -122,7 +122,7 @@ def _wrapper(
             if not kernels_of_ours:
                 return function(*args, **kwargs)
             before, thread.is_in_decided_call = thread.is_in_decided_call, True
-            try:  # `stock.as_decided`, written out to spare a call.
+            try:  # `thread.as_decided`, written out to spare a call.
                 return function(*args, **kwargs)
             finally:
                 thread.is_in_decided_call = before

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rocm_boost import installed, log
 from rocm_boost.calls.awq import AwqCall, AwqSpec
-from rocm_boost.calls.launch.specs import BATCH_INVARIANT, first_of
+from rocm_boost.calls.reasons import BATCH_INVARIANT, first_of
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
@@ -100,7 +100,7 @@ def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     stock_class = find(module, "AutoAWQLinearMethod")
     find(module, "AutoAWQMarlinLinearMethod")
     if not installed.module_file(awq_limits.KERNEL_MODULE):
-        raise Moved("this vLLM has no RDNA 4-bit kernel")
+        raise Moved(awq_limits.NO_KERNEL)
     cache_key = CacheKey(find(module, "envs"))
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:

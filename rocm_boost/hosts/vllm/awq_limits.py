@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from rocm_boost import installed
-from rocm_boost.calls.launch.specs import first_of
+from rocm_boost.calls.reasons import first_of
 from rocm_boost.settings import flag
 
 KERNEL_MODULE = "vllm.model_executor.kernels.linear.mixed_precision.rdna_hybrid_w4a16"
+NO_KERNEL = "this vLLM has no RDNA 4-bit kernel"
 _KERNEL = "RDNAHybridW4A16LinearKernel"
 # The others hand over weights that some process has prepared already, or may do.
 _CHECKPOINT_LOADERS = frozenset(
@@ -24,7 +25,7 @@ _CHECKPOINT_LOADERS = frozenset(
 def of_card(arch: str) -> str | None:
     if not arch.startswith(("gfx11", "gfx12")):
         return "vLLM's 4-bit kernel is only for gfx11 and gfx12"
-    return None if installed.module_file(KERNEL_MODULE) else "this vLLM has no RDNA 4-bit kernel"
+    return None if installed.module_file(KERNEL_MODULE) else NO_KERNEL
 
 
 def of_variables() -> str | None:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost.calls.launch import specs
 from rocm_boost.calls.launch.block_fp8 import BlockFp8Spec
 from rocm_boost.calls.launch.call import KernelArguments, Launch
 from rocm_boost.calls.launch.intercept import intercept
+from rocm_boost.calls.reasons import BATCH_INVARIANT, first_of
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
@@ -57,11 +57,11 @@ def _describe(module: ModuleType, dispatcher: Dispatcher, launch: Launch) -> Blo
         k,
         group_size=launch["group_k"],
         from_table=from_table,
-        unsupported=specs.first_of(
+        unsupported=first_of(
             not dtype_name(launch["A"].dtype).startswith("float8") and "an input that is not FP8",
             not callable(launch.grid) and "a grid that does not follow the tile",
             is_users and config_files.USERS_FILE,
-            is_invariant and specs.BATCH_INVARIANT,
+            is_invariant and BATCH_INVARIANT,
         ),
     )
 

@@ -16,12 +16,14 @@ from rocm_boost.calls.launch.specs import (
     UnifiedAttentionSpec,
     W4a16Spec,
 )
+from rocm_boost.calls.reasons import BATCH_INVARIANT, first_of
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
 from rocm_boost.hardware.architectures import RDNA3_PLUS
 from rocm_boost.hosts.vllm import defaults, launchers, seeded
+from rocm_boost.hosts.vllm.awq_limits import KERNEL_MODULE
 from rocm_boost.patching.swaps import Swaps, find
 
 _PAST_THE_WINDOW = ("USE_PER_SEQ_CAUSAL", "USE_MM_PREFIX", "USE_R_SWA")
@@ -64,10 +66,10 @@ def _describe_text_prefill(dispatcher: Dispatcher, launch: Launch) -> PagedPrefi
             "block_n": launch["BLOCK_N"],
             "cache_block": launch["BLOCK_SIZE"],
         },
-        unsupported=specs.first_of(
+        unsupported=first_of(
             (launch["K_cache"].dtype != query.dtype or launch.get("USE_FP8")) and _QUANTISED,
             not callable(launch.grid) and "a grid that does not follow the tile",
-            dispatcher.is_batch_invariant() and specs.BATCH_INVARIANT,
+            dispatcher.is_batch_invariant() and BATCH_INVARIANT,
         ),
     )
 
@@ -111,14 +113,14 @@ def _describe_unified(
         windowed=windowed,
         tile={"block_m": launch["BLOCK_M"], "tile": launch["TILE_SIZE"], **_options(launch)},
         upstream=_TUNED if launch.get("num_warps") else None,  # Only its tables set the warps.
-        unsupported=specs.first_of(
+        unsupported=first_of(
             launch.grid != grid and f"a split-KV launch, or {specs.UNKNOWN_GRID}",
             (cache.dtype != query.dtype or launch.get("USE_FP8")) and _QUANTISED,
             launch.get("USE_TD") and "tensor descriptors",
             # The kernel reads a row of that bias for each row of the tile, with no bound.
             launch.get("USE_QQ_BIAS") and "a tree of speculative tokens",
             sees_past_window and "a sliding window that is not plainly causal",
-            is_invariant and specs.BATCH_INVARIANT,
+            is_invariant and BATCH_INVARIANT,
         ),
     )
 
@@ -152,9 +154,9 @@ def _describe_w4a16(dispatcher: Dispatcher, launch: Launch) -> W4a16Spec:
         zero_points=bool(launch["HAS_ZP"]),
         tile=tile,
         upstream=None if tile == _untuned_w4a16_tile(m) else _TUNED,
-        unsupported=specs.first_of(
+        unsupported=first_of(
             launch.grid != grid and specs.UNKNOWN_GRID,
-            dispatcher.is_batch_invariant() and specs.BATCH_INVARIANT,
+            dispatcher.is_batch_invariant() and BATCH_INVARIANT,
         ),
     )
 
@@ -210,7 +212,7 @@ UNIFIED = Site(
 W4A16 = Site(
     "vllm.w4a16",
     W4a16Spec,
-    ("vllm.model_executor.kernels.linear.mixed_precision.rdna_hybrid_w4a16",),
+    (KERNEL_MODULE,),
     r"\b_triton_w4a16_skinny_fmt_kernel\[",
     _intercept_w4a16,
     bypassed=defaults.w4a16,

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from rocm_boost.calls.experts.call import Config, ExpertsCall
 from rocm_boost.calls.experts.spec import FP8, INT4, UNQUANTISED, ExpertsSpec
-from rocm_boost.calls.launch import specs
+from rocm_boost.calls.reasons import BATCH_INVARIANT, first_of
 from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
@@ -159,12 +159,12 @@ def _describe(
         group_size=(arguments.get("block_shape") or (0, 0))[1],
         zero_points=arguments.get("B_zp") is not None,
         from_table=table is not None,
-        unsupported=specs.first_of(
+        unsupported=first_of(
             not weights and "experts that are neither 16-bit, int4 nor FP8",
             not is_plain and "rows that are not laid out by token",
             flag("VLLM_TRITON_USE_TD") and "tensor descriptors",
             table and config_files.has_users_file(module, table) and config_files.USERS_FILE,
-            dispatcher.is_batch_invariant() and specs.BATCH_INVARIANT,
+            dispatcher.is_batch_invariant() and BATCH_INVARIANT,
         ),
     )
 
