@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import fnmatch
 import importlib.util
+import mmap
 import os
 import re
 import sys
 import zlib
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +22,9 @@ from rocm_boost.state import process
 _DISTRIBUTIONS = {
     "triton": ("triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows"),
     "aiter": ("amd-aiter", "aiter"),
+    "_rocm_sdk_core": ("rocm-sdk-core",),
 }
+_RELEASE = re.compile(r"[1-9]\d*\.\d+(\.\d+)?((a|rc)\d+)?")
 _ASSIGNMENT = re.compile(r"""^(\w+)(?::[^=\n]+)? = (None|'[^'\\\n]*'|"[^"\\\n]*")""", re.MULTILINE)
 
 
@@ -46,14 +51,24 @@ def imported(module: str, attribute: str) -> Any:
         return None
 
 
-def folder(package: str) -> Path | None:
-    """The folder of a top-level package, or None if it is not installed."""
+def _spec(name: str) -> ModuleSpec | None:
     try:
-        loaded = package in sys.modules
-        spec = imported(package, "__spec__") if loaded else importlib.util.find_spec(package)
+        loaded = name in sys.modules
+        spec = imported(name, "__spec__") if loaded else importlib.util.find_spec(name)
     except Exception:  # Any other package's finder has a say here.
         return None
     # A namespace package is just a folder of that name, such as a clone in the current one.
+    return spec if spec is not None and spec.origin else None
+
+
+def has_module(name: str) -> bool:
+    """Whether a top-level package or a single module of this name is installed."""
+    return _spec(name) is not None
+
+
+def folder(package: str) -> Path | None:
+    """The folder of a top-level package, or None if it is not installed."""
+    spec = _spec(package)
     if spec is None or not spec.origin or not spec.submodule_search_locations:
         return None
     return Path(spec.origin).parent
@@ -124,6 +139,34 @@ def torch_build() -> TorchBuild | None:
     return TorchBuild(str(fields.get("__version__", "unknown")), *platforms)
 
 
+def rocm_release(build: TorchBuild) -> str | None:
+    """The ROCm that torch runs on, as in `7.2.1` or `7.13.0a20260318`. None if nothing says."""
+    if not build.hip:
+        return None
+    # HIP's number comes last, because AMD's wheels for ROCm 7.12 carry HIP 7.2. Its third part
+    # is no part of ROCm's.
+    hip = ".".join(build.hip.split(".")[:2])
+    for text in (build.version.partition("rocm")[2], build.rocm, version("_rocm_sdk_core"), hip):
+        if found := _RELEASE.match(text or ""):
+            return found[0]
+    return None
+
+
+def torch_has_distributed() -> bool | None:
+    """What `torch.distributed.is_available()` would say, or None if torch's files do not tell."""
+    root = folder("torch")
+    if root is None:
+        return None
+    for path in (root / "lib/libtorch_python.so", root / "lib/torch_python.dll"):
+        with (
+            contextlib.suppress(OSError, ValueError),
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
+        ):
+            return library.find(b"_c10d_init") >= 0  # The binding that torch itself looks for.
+    return None
+
+
 def has_triton() -> bool:
     if "triton" in sys.modules:
         # vLLM and SGLang put a placeholder there when Triton is missing.
@@ -164,6 +207,22 @@ def aotriton_version() -> tuple[int, ...] | None:
         return () if libraries else None
     parts = dict(re.findall(r"#define\s+AOTRITON_VERSION_(MAJOR|MINOR|PATCH)\s+(\d+)", header))
     return tuple(int(parts[name]) for name in ("MAJOR", "MINOR", "PATCH") if len(parts) == 3)
+
+
+def aotriton_has_images(arch: str) -> bool | None:
+    """Whether the AOTriton inside torch has this card's kernels. None if there is none inside."""
+    root = folder("torch")
+    library = next(root.glob("lib/*aotriton_v2*"), None) if root else None
+    if library is None:
+        return None
+    # They lie beside the library, in folders such as `amd-gfx942` and `amd-gfx110x`.
+    beside = {library.parent, library.resolve().parent}
+    packs = (pack for place in beside for pack in place.glob("aotriton.images/amd-gfx*"))
+    return any(
+        fnmatch.fnmatchcase(arch, "gfx" + pack.name.removeprefix("amd-gfx").replace("x", "?"))
+        and any(pack.glob("*"))
+        for pack in packs
+    )
 
 
 def aotriton_images() -> str:

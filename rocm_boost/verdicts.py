@@ -66,3 +66,5 @@ class Advice(NamedTuple):
     cause: str
     remedy: str
     level: str = WARNING
+    source: str | None = None
+    """The address of the public report that it rests on."""

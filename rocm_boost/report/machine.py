@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,10 +47,22 @@ class Machine:
         return self.nodes if self.is_remote else kfd.visible(self.nodes, os.environ)
 
     @property
+    def runs_rocm(self) -> bool:
+        """Whether ROCm would drive its cards, really or for the sake of a prediction."""
+        is_simulated = self.build is not None and any(gpu.simulated_arch for gpu in self.gpus)
+        return self.is_rocm or self.is_remote or is_simulated
+
+    @property
+    def card_counts(self) -> Mapping[str, int]:
+        """By architecture: those that gates go by, and the real ones behind them."""
+        counts = Counter(gpu.arch for gpu in self.gpus)
+        counts |= Counter(gpu.real_arch for gpu in self.gpus)
+        counts |= Counter(node.arch for node in self.cards_in_use)
+        return {arch: count for arch, count in counts.items() if arch}
+
+    @property
     def archs(self) -> set[str]:
-        """Those that gates go by, and the real ones behind them."""
-        found = {arch for gpu in self.gpus for arch in (gpu.arch, gpu.real_arch)}
-        return set(filter(None, found | {node.arch for node in self.cards_in_use}))
+        return set(self.card_counts)
 
 
 def remote(folder: Path) -> Machine:

@@ -12,15 +12,14 @@ from rocm_boost.hardware import kfd
 from rocm_boost.hosts import HOSTS
 from rocm_boost.installed import TorchBuild
 from rocm_boost.patches import PATCHES
+from rocm_boost.report.advice import known_faults, system
 
-ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # By name and never by pattern: people paste this page in public.
 _OTHER_VARIABLES = (
     *(patch.variable.name for patch in PATCHES if patch.variable),
     *kfd.VISIBILITY,
-    *ALLOCATOR_VARIABLES,
     kfd.OVERRIDE,
-    "MIOPEN_FIND_MODE",
+    *known_faults.variables(system.LINUX),  # Under `--kfd` these rows apply on any system.
     *(name for host in HOSTS for name in host.variables),
 )
 
@@ -60,4 +59,5 @@ def _is_within(version: str, oldest: str, newest: str) -> bool:
 
 def of_variables(environ: Mapping[str, str]) -> dict[str, str]:
     ours = {name: value for name, value in sorted(settings.ours(environ).items()) if value}
-    return ours | {name: environ[name] for name in _OTHER_VARIABLES if name in environ}
+    others = (*_OTHER_VARIABLES, *known_faults.variables(system.name()))
+    return ours | {name: environ[name] for name in others if name in environ}

@@ -1,4 +1,4 @@
-"""Each warning and tip, firing and silent. More are in `test_reported_machines.py`."""
+"""Each warning and tip, firing and silent. The table's are in `test_known_faults.py`."""
 
 import os
 import sys
@@ -8,11 +8,11 @@ import pytest
 import rocm_boost
 from rocm_boost import _hook, installed
 from rocm_boost.hardware import devices
-from rocm_boost.report.advice import libraries
+from rocm_boost.report.advice import gpus
 from rocm_boost.state import process
 from rocm_boost.tuning import conditions, store
 from rocm_boost.tuning.results import Candidate, Key, Result, Stack, Timing
-from tests.rig.installation import CUTOFF, EXPERIMENTAL, advice, running_on, status_on
+from tests.rig.installation import CUTOFF, advice, running_on, status_on
 
 pytestmark = pytest.mark.usefixtures("installation")
 
@@ -22,6 +22,7 @@ def test_a_healthy_machine_gets_none(installation, card):
     installation.driver_lists(card)
     installation.bundle_aotriton("0.12.0")
     installation.uninstall("sglang")
+    installation.setenv("GPU_MAX_HW_QUEUES", "1")
     assert status_on(card)["advice"] == []
 
 
@@ -32,9 +33,6 @@ def test_a_machine_without_an_amd_gpu_gets_none():
 @pytest.mark.parametrize(
     ("kind", "name", "bad", "good", "mention"),
     [
-        ("miopen-find-mode", "MIOPEN_FIND_MODE", "fast", "NORMAL", "Unset MIOPEN_FIND_MODE"),
-        ("miopen-find-mode", "MIOPEN_FIND_MODE", "2", "", "slower"),
-        ("miopen-cutoff", CUTOFF, "", "0", f"Unset {CUTOFF}"),
         ("override", "HSA_OVERRIDE_GFX_VERSION", "11.0.0", "9.0.10", "gfx90a off as a gfx1100"),
         ("override", "HSA_OVERRIDE_GFX_VERSION", "gfx90a", "9.0.10", "no version"),
         ("variable", "ROCM_BOOST_DISABLE", "chunkin", "gemm", "nearest: chunking"),
@@ -82,25 +80,6 @@ def test_hiding_a_gpu_counts_within_the_users_list(installation):
     assert "HIP_VISIBLE_DEVICES=3." in advice(status_on("gfx1036", "gfx1201"), "display-gpu")
 
 
-@pytest.mark.parametrize(
-    ("card", "version", "value", "expected"),
-    [
-        ("gfx1151", "0.11.2", None, ["aotriton-gfx1151"]),
-        ("gfx1151", "0.11.2", "1", []),
-        ("gfx1151", "0.12.0", None, []),
-        ("gfx1100", "0.11.0", "1", ["aotriton-nan"]),
-        ("gfx1100", "0.11.0", "0", []),
-        ("gfx1100", "0.11.1", "1", []),
-    ],
-)
-def test_experimental_attention(installation, card, version, value, expected):
-    installation.bundle_aotriton(version)
-    installation.uninstall("sglang")
-    if value:
-        installation.setenv(EXPERIMENTAL, value)
-    assert [entry["id"] for entry in status_on(card)["advice"]] == expected
-
-
 def test_sglangs_attention_where_we_do_not_repair_it(installation):
     def tip(card, **variables):
         return advice(status_on(card, **variables), "sglang-attention")
@@ -121,14 +100,6 @@ def test_sglang_without_the_aiter_that_it_imports(installation):
     module = "srt/layers/quantization/quark_int4fp8_moe.py"
     installation.install("sglang", {module: "if _use_aiter:\n    from aiter import ops\n"})
     assert not advice(status_on("gfx1100"), "sglang-needs-aiter")
-
-
-@pytest.mark.parametrize(("rows_for", "fires"), [("gfx942", True), ("gfx1250", False)])
-def test_aiter_without_rows(installation, rows_for, fires):
-    table = f"gfx,cu_num,M,N,K\n{rows_for},256,1,2,3\n"
-    installation.install("aiter", {"tuned_gemm.py": "", "configs/bf16_tuned_gemm.csv": table})
-    report = status_on("gfx1250")
-    assert [entry["id"] for entry in report["advice"]] == ["aiter-rows"] * fires
 
 
 def test_the_unrelated_aiter(installation, monkeypatch):
@@ -193,9 +164,9 @@ def test_a_candidate_that_took_a_process_down(outcome, is_locked, fires):
 
 
 def test_a_broken_check_leaves_the_rest(installation, monkeypatch):
-    monkeypatch.setattr(libraries, "CHECKS", (lambda _: 1 / 0, *libraries.CHECKS))
+    monkeypatch.setattr(gpus, "CHECKS", (lambda _: 1 / 0, *gpus.CHECKS))
     installation.setenv(CUTOFF, "")
-    found = [entry["id"] for entry in rocm_boost.status()["advice"]]
+    found = [entry["id"] for entry in status_on("gfx90a")["advice"]]
     assert found == ["check-failed", "miopen-cutoff"]
 
 

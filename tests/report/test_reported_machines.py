@@ -129,25 +129,6 @@ def test_an_empty_override(installation):
     assert patch(report, "chunking")["reason"] == "torch sees no GPU"
 
 
-@pytest.mark.parametrize("spelling", ["", "HIP_", "CUDA_"])
-def test_expandable_segments(installation, spelling):
-    """ROCm/legacy-rocm-build#6603"""
-    name = f"PYTORCH_{spelling}ALLOC_CONF"
-    installation.setenv(name, "max_split_size_mb:512,expandable_segments:True")
-    assert name in advice(status_on("gfx1201"), "expandable-segments")
-    assert not advice(status_on("gfx1100"), "expandable-segments")
-    installation.setenv(name, "max_split_size_mb:512,expandable_segments:False")
-    assert not advice(status_on("gfx1201"), "expandable-segments")
-
-
-def test_aiter_switched_on_for_rdna(installation):
-    """ROCm/TheRock#7897"""
-    assert not advice(status_on("gfx1201"), "sglang-aiter")
-    installation.setenv("SGLANG_USE_AITER", "1")
-    assert "Unset SGLANG_USE_AITER" in advice(status_on("gfx1201"), "sglang-aiter")
-    assert not advice(status_on("gfx1250"), "sglang-aiter")
-
-
 @pytest.mark.parametrize(("value", "is_used"), [("false", False), ("", True)])
 def test_aiter_switched_off_is_not_imported(installation, monkeypatch, value, is_used):
     """ROCm/TheRock#7897"""

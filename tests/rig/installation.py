@@ -3,12 +3,14 @@
 import contextlib
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import rocm_boost
 from rocm_boost import installed
 from rocm_boost.hardware import kfd
 from rocm_boost.patches import aotriton
 from rocm_boost.report import versions
+from rocm_boost.report.advice import known_faults, system
 from tests import rig
 from tests.rig.boost import boosted
 from tests.rig.rocm_torch import rocm_torch
@@ -46,17 +48,31 @@ class Installation:
     def __init__(self, root, monkeypatch):
         self.root, self.setenv = root, monkeypatch.setenv
         self._folders = {}
-        real_folder = installed.folder
+        self._monkeypatch = monkeypatch
+        real_folder, real_has_module = installed.folder, installed.has_module
         monkeypatch.setattr(
             installed,
             "folder",
             lambda name: self._folders[name] if name in self._folders else real_folder(name),
         )
+        monkeypatch.setattr(
+            installed,
+            "has_module",
+            lambda name: (
+                bool(self._folders[name]) if name in self._folders else real_has_module(name)
+            ),
+        )
+        self.boot("Linux", "6.17.0-35-generic")
         monkeypatch.setattr(kfd, "NODES", root / "nodes")
         monkeypatch.setattr(kfd, "DEV", root / "dev")
-        for name in versions._OTHER_VARIABLES:
+        for name in (*versions._OTHER_VARIABLES, *known_faults.variables(system.WINDOWS)):
             monkeypatch.setenv(name, "")  # So that whatever a patch sets is taken back.
             monkeypatch.delenv(name)
+
+    def boot(self, name, release):
+        """The system and its release, as `platform` spells them. Only the advice sees them."""
+        stand_in = SimpleNamespace(system=lambda: name, release=lambda: release)
+        self._monkeypatch.setattr(system, "platform", stand_in)
 
     def driver_lists(self, *archs):
         write_nodes(kfd.NODES, *archs)
@@ -73,8 +89,9 @@ class Installation:
     def uninstall(self, *packages):
         self._folders |= dict.fromkeys(packages)
 
-    def bundle_aotriton(self, version):
-        self.install("torch", {f"lib/libaotriton_v2.so.{version}": ""})
+    def bundle_aotriton(self, version, images=("gfx90a", "gfx11xx", "gfx120x")):
+        kernels = {f"lib/aotriton.images/amd-{pack}/__signature__": "" for pack in images}
+        self.install("torch", {f"lib/libaotriton_v2.so.{version}": "", **kernels})
 
     def stand_in_variables(self, cards):
         """Under these, a new process finds a ROCm torch with these cards."""

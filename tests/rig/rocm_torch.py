@@ -61,8 +61,11 @@ class Machine:
 
 
 @contextlib.contextmanager
-def rocm_torch(*cards, started=True, hip="7.1.0"):
-    """Import the hosts first where they should not see this too. Enter it before `boosted`."""
+def rocm_torch(*cards, started=True, hip="7.1.0", **version):
+    """Import the hosts first where they should not see this too. Enter it before `boosted`.
+
+    version: more of `torch.version`, such as `__version__` and `rocm`.
+    """
     machine = Machine(cards, started)
     cuda = {
         "_lazy_call": machine.lazy_call,
@@ -79,7 +82,7 @@ def rocm_torch(*cards, started=True, hip="7.1.0"):
     }
     with (
         mock.patch.multiple(torch.cuda, create=True, **cuda),
-        mock.patch.object(torch.version, "hip", hip),
+        mock.patch.multiple(torch.version, create=True, hip=hip, **version),
         mock.patch.object(torch._C, "_dispatch_key_for_device", _gpus_key_is_the_cpus),
         mock.patch.multiple(torch.Tensor, get_device=lambda _: machine.tensors_on),
     ):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from collections.abc import Iterator
 
@@ -12,7 +11,7 @@ from rocm_boost.calls.launch import packed_prefill
 from rocm_boost.calls.launch.specs import PackedPrefillSpec
 from rocm_boost.dispatch.site import Host, Site
 from rocm_boost.hardware import architectures
-from rocm_boost.hosts._common import capture_site, sdpa_site, wrong_aiter
+from rocm_boost.hosts._common import capture_site, sdpa_site
 from rocm_boost.hosts.sglang.default_attention import DEFAULT_ATTENTION
 from rocm_boost.hosts.sglang.linear import LINEAR
 from rocm_boost.hosts.sglang.rmsnorm import RMSNORM
@@ -33,37 +32,18 @@ def _is_batch_invariant() -> bool:
     return bool(flag("SGLANG_ENABLE_DETERMINISTIC_INFERENCE") or is_on())
 
 
-def _always_imports_aiter() -> bool:
-    source = installed.source("sglang.srt.layers.quantization.quark_int4fp8_moe") or ""
-    return re.search(r"^if _is_hip:\s+from aiter\b", source, re.MULTILINE) is not None
-
-
 def _advice(archs: set[str]) -> Iterator[Advice]:
     card = min(filter(architectures.is_rdna, archs - architectures.DISPLAY_ONLY), default=None)
-    if card and flag(USE_AITER):
-        yield Advice(
-            "sglang-aiter",
-            f"{USE_AITER} turns on kernels made for Instinct cards, which can fail on {card}.",
-            f"Unset {USE_AITER}.",
-        )
-    if not installed.folder("sglang"):
+    if card is None or not installed.folder("sglang"):
         return
-    yield from wrong_aiter(archs)
-    if card and not installed.folder("aiter") and _always_imports_aiter():
-        # Only a tip, because SGLang may be here for its diffusion models.
-        yield Advice(
-            "sglang-needs-aiter",
-            "SGLang's text server imports aiter on every AMD GPU, even where it does not use it.",
-            "Install AMD's package, amd-aiter.",
-            TIP,
-        )
     is_switched_off = process.dispatchers[DEFAULT_ATTENTION.name].is_switched_off
-    if card and (is_switched_off or not DEFAULT_ATTENTION.is_present()):
+    if is_switched_off or not DEFAULT_ATTENTION.is_present():
         yield Advice(
             "sglang-attention",
             f"SGLang picks aiter's attention on every AMD GPU, and that can fail on {card}.",
             "If it does, pass `--attention-backend triton`.",
             TIP,
+            "https://github.com/ROCm/TheRock/issues/7700",
         )
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from rocm_boost import installed
 from rocm_boost.dispatch.site import Host
-from rocm_boost.hosts._common import sdpa_site, wrong_aiter
+from rocm_boost.hosts._common import sdpa_site
 from rocm_boost.hosts.vllm import awq, defaults, kernels, moe, paged, workers
 from rocm_boost.settings import flag
 
@@ -23,5 +22,4 @@ HOST = Host(
     ("0.14.0", "0.35.0"),
     (VISION_SDPA, *kernels.SITES, *paged.SITES, *awq.SITES, *moe.SITES, *workers.SITES),
     is_batch_invariant=lambda: bool(flag("VLLM_BATCH_INVARIANT")),
-    advice=lambda archs: wrong_aiter(archs) if installed.folder("vllm") else (),
 )
