@@ -169,6 +169,8 @@ def test_what_it_does_not_cover_stays_stock(tensors, case):
         with enabled() as boost:
             assert torch.equal(UNCOVERED[case](*tensors), expected)
             assert (calls(), boost.warnings) == ({}, [])
+            # `vmap` has a rule of its own for the op, so that call never reaches us.
+            assert process.tally("conv3d", "torch.conv3d").declines or case == "vmap"
 
 
 @pytest.mark.parametrize(

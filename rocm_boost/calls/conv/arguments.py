@@ -14,6 +14,7 @@ from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.ops.conv_geometry import Geometry, triple
 
 _GROUPED = "a grouped convolution"
+_NO_GEOMETRY = "uneven padding, or a tensor that is not dense"
 
 
 def route(
@@ -37,6 +38,8 @@ def route(
     is_dense = (x.is_cuda or x.is_cpu) and _is_strided(x) and _is_strided(weight)
     geometry = geometry_of(weight.shape[2:], stride, padding, dilation) if is_dense else None
     if geometry is None:
+        if _NO_GEOMETRY not in dispatcher.declined:
+            dispatcher.decline_all(_NO_GEOMETRY)
         return stock()
     restriction = context.restriction(x, weight, bias)
     if x.ndim != 4:
