@@ -5,6 +5,7 @@ hosts, with only the final kernel replaced by a function that returns at once, s
 kernel's jitter would drown a microsecond. `torch.sdpa` is off here: `torch_site.py` measures it.
 """
 
+import argparse
 import contextlib
 import operator
 import platform
@@ -19,6 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
+from tests import rig
 from tests.rig import machine
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -48,23 +50,48 @@ def start_up() -> None:
     print(f"start-up: {modules[1] - modules[0]} modules, {statistics.median(extra) * 1e3:.2f} ms")
 
 
-PATCH_THREE_MODELS = """
-import gc, os, time, rocm_boost
-from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
+IMPORT_ROUNDS = 7
+IMPORTS = {
+    "torch": "import torch",
+    "Diffusers, three models": (
+        "from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel"
+    ),
+    "Transformers, one model": "from transformers import Qwen3ForCausalLM",
+    "vLLM, its GPU worker": "import vllm.v1.worker.gpu_worker",
+}
+IMPORT_THEN_PATCH = """
+import gc, sys, time, rocm_boost
+start = time.process_time()
+{statement}
+stock, modules = time.process_time() - start, len(sys.modules)
 
+assert "rocm_boost.runtime" not in sys.modules, "this needs a torch that is not a ROCm build"
+sys.modules["torch"].version.hip = "7.2.0"  # All that the hook asks of the build.
 gc.disable()  # A collection takes longer than what is being measured, and comes at no fixed place.
-os.environ["ROCM_BOOST_ARCH"] = "gfx942"
-start = time.perf_counter()
+start = time.process_time()
 rocm_boost.activate()
-print(time.perf_counter() - start)
+ours, modules = time.process_time() - start, len(sys.modules) - modules
+assert sys.modules["rocm_boost.state"].process.is_running
+print(stock, ours, modules)
 """
 
 
 def imports() -> None:
-    """Our part is done after the imports and timed alone: they vary by more than it takes."""
-    command = [sys.executable, "-c", PATCH_THREE_MODELS]
-    seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(7))
-    print(f"importing three Diffusers models: {seconds:.3f} s more")
+    """Our part is done after the import and timed alone: imports vary by more than it takes.
+
+    The programs take turns, and each figure is the least CPU time, so that a busy machine matters
+    little. The first round writes any missing .pyc files, which an installed package has.
+    """
+    samples: dict[str, list[list[float]]] = {title: [] for title in IMPORTS}
+    for _ in range(1 + IMPORT_ROUNDS):
+        for title, statement in IMPORTS.items():
+            program = IMPORT_THEN_PATCH.format(statement=statement)
+            last_line = rig.run(program).stdout.splitlines()[-1]
+            samples[title].append([float(figure) for figure in last_line.split()])
+    print(f"{'importing, as on ROCm':26}{'stock s':>9}{'ms more':>9}{'modules more':>14}")
+    for title, (_, *rounds) in samples.items():
+        stock, ours, modules = map(min, zip(*rounds, strict=True))
+        print(f"{title:26}{stock:9.2f}{ours * 1e3:9.0f}{modules:14.0f}", flush=True)
 
 
 @contextlib.contextmanager
@@ -154,10 +181,17 @@ def routing() -> None:
         print(f"{title:26}", *(f"{value:8.1f}" for value in extra), flush=True)
 
 
-if __name__ == "__main__":
-    print(f"Python {platform.python_version()} on {platform.processor() or platform.machine()}")
-    start_up()
-    imports()
+def calls() -> None:
     machine.enter()
     with instant_kernels():
         routing()
+
+
+if __name__ == "__main__":
+    parts = {"start-up": start_up, "imports": imports, "calls": calls}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    print(f"Python {platform.python_version()} on {platform.processor() or platform.machine()}")
+    for name in [only] if only else parts:
+        parts[name]()

@@ -1,13 +1,14 @@
-"""What the site `torch.sdpa` costs a program whose calls it declines.
+"""What the sites `torch.sdpa` and `torch.conv3d` cost a program whose calls they decline.
 
-    python -m benchmarks.torch_site
+    python -m benchmarks.torch_site [--conv3d]
 
 It runs as on a gfx1100, on the GPU if there is one. The calls are real and tiny, so that Python
-sets the pace and the whole cost shows. Exits with 1 if a cost is over its limit.
+sets the pace and the whole cost shows. Exits with 1 if a cost of `torch.sdpa` is over its limit.
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
 import operator
 import statistics
@@ -68,7 +69,7 @@ def paired(
 def best_of(count: int, call: Callable[[], object], repeats: int) -> float:
     """Whatever else the machine does can only add time."""
     device = devices.get(0 if DEVICE == "cuda" else devices.CPU)
-    return min(timer.sample(call, device, repeats) for _ in range(count))
+    return min(timer.sample(call, device, repeats).seconds for _ in range(count))
 
 
 def single_calls() -> float:
@@ -101,6 +102,20 @@ def single_calls() -> float:
     return worst
 
 
+@torch.no_grad()
+def convolutions() -> None:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
+
+    modes = {mode: MODES[mode] for mode in ("stock", "default")}
+    video = torch.randn(1, 2, 3, 4, 4, device=DEVICE)
+    print(f"{'microseconds':48}{'stock':>8}{'more':>8}")
+    for kind in (torch.nn.Conv3d, WanCausalConv3d):
+        call = functools.partial(kind(2, 2, 3, padding=1).to(DEVICE), video)
+        found = paired(functools.partial(best_of, 20, call, 40), modes, 21, operator.sub)
+        stock, default = (seconds * 1e6 for seconds in found.values())
+        print(f"{kind.__name__:48}{stock:8.1f}{default:8.1f}")
+
+
 def generation() -> float:
     torch.manual_seed(0)
     with torch.device(DEVICE):
@@ -125,6 +140,12 @@ def generation() -> float:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--conv3d", action="store_true", help="that site, and not torch.sdpa")
+    options = parser.parse_args()
     print(hardware().partition(":")[0], f"with Transformers {transformers.__version__}")
+    if options.conv3d:
+        convolutions()
+        sys.exit()
     costs = single_calls(), generation()
     sys.exit(int(costs[0] > LIMIT_MICROSECONDS or costs[1] > LIMIT_SLOWDOWN))
