@@ -1,4 +1,4 @@
-"""What the specs of calls share whose time follows the count of values that they write."""
+"""The base of the specs of elementwise calls, whose time follows their count of values."""
 
 from __future__ import annotations
 

@@ -175,6 +175,6 @@ def tile_options(target: str, warps: int, stages: int, waves_per_eu: int) -> dic
     options = {"num_warps": warps, "num_stages": stages}
     if target != "NVIDIA" and waves_per_eu:
         options["waves_per_eu"] = waves_per_eu
-    elif waves_per_eu > 2:  # The same wish in NVIDIA's terms: a lane has 512 registers to share.
+    elif waves_per_eu > 2:  # NVIDIA's equivalent: that many warps share a lane's 512 registers.
         options["maxnreg"] = 512 // waves_per_eu // 8 * 8
     return options

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rocm_boost.calls.launch.call import Launch
 from rocm_boost.calls.launch.specs import PackedPrefillSpec
-from rocm_boost.calls.sdpa.spec import BACKEND_CHOSEN, ODD_MASK, SdpaSpec
+from rocm_boost.calls.sdpa.spec import BACKEND_CHOSEN, UNSUPPORTED_MASK, SdpaSpec
 from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.hardware import devices
 from rocm_boost.ops.tiles import AttentionTile, attention_tiles, split_head_dim
@@ -37,8 +37,8 @@ def _guard(spec: SdpaSpec | PackedPrefillSpec) -> str | None:
 
 
 def _guard_sdpa(spec: SdpaSpec) -> str | None:
-    if spec.odd_mask or (spec.masked and spec.causal):
-        return ODD_MASK
+    if spec.unsupported_mask or (spec.masked and spec.causal):
+        return UNSUPPORTED_MASK
     if spec.recorded:
         return "a dispatch mode would not see it"
     if spec.backend_is_chosen and _NAME not in process.settings.enabled:

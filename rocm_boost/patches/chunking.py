@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rocm_boost.calls.sdpa.spec import ODD_MASK, SdpaSpec
+from rocm_boost.calls.sdpa.spec import UNSUPPORTED_MASK, SdpaSpec
 from rocm_boost.dispatch.patch import Example, Implementation, Objection, Patch, Values
 from rocm_boost.patches._common import ROWS, at_least, exactly, not_half
 from rocm_boost.tuning.trial_call import Runner
@@ -20,8 +20,8 @@ _GATE = frozenset({"gfx1151", "gfx1200", "gfx1201"})
 def _guard(spec: SdpaSpec) -> str | None:
     if spec.causal:
         return "causal attention"
-    if spec.odd_mask:
-        return ODD_MASK
+    if spec.unsupported_mask:
+        return UNSUPPORTED_MASK
     return spec.unsupported or not_half(spec.dtype)
 
 

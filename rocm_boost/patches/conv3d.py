@@ -60,8 +60,8 @@ def _candidates(spec: Conv3dSpec) -> list[Values]:
 def _fits(spec: Conv3dSpec, values: Values) -> Objection:
     if values["method"] == "triton":
         return _not_for_kernel(spec)
-    is_users_tile = "block_m" in values  # `conv3d.method=conv2d` turns every candidate into this.
-    return Decline(Why.NO_EFFECT, "conv2d has no tile") if is_users_tile else None
+    # `conv3d.method=conv2d` would turn each of our kernel's tiles into one more conv2d candidate.
+    return Decline(Why.NO_EFFECT, "conv2d has no tile") if "block_m" in values else None
 
 
 def _prepare(spec: Conv3dSpec, values: Values) -> Runner:

@@ -28,7 +28,7 @@ def _is_repair(spec: Conv3dSpec) -> bool:
 
 
 def _guard(spec: Conv3dSpec) -> str | None:
-    if cause := spec.irregular if _is_repair(spec) else spec.unsupported:
+    if cause := spec.unrepairable if _is_repair(spec) else spec.unsupported:
         return cause
     if not spec.is_patchwise:
         return "the kernel differs from the stride"

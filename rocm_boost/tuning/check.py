@@ -31,7 +31,7 @@ class Checker:
         self._contest, self.witness = contest, witness
         self.record = record
         self.checking_seconds = 0.0
-        """Mostly the compiler's."""
+        """Most of it goes on compiling kernels."""
 
     def live_case(self, call: TrialCall, spec: TrialSpec | None = None) -> Case | None:
         """None for a warm-up's zeros or garbage, on which a wrong kernel looks right."""

@@ -32,7 +32,7 @@ class Contest:
 
     @property
     def spares_a_repair(self) -> bool:
-        """Whether it could save the memory and time of a repair, by a check on a slice."""
+        """Whether a candidate could replace a costly repair, after only a check on a slice."""
         return self.repaired and bool(self.linear_memory)
 
     def is_open(self, result: Result) -> bool:
@@ -47,7 +47,7 @@ class Contest:
         return [c for c in both if c and c != STOCK and c not in result.dropped]
 
     def challengers(self, result: Result) -> list[Candidate]:
-        """Those whose turn it is. What awaits its confirmation goes first."""
+        """The other candidates that are to race. Those with an unconfirmed timing go first."""
         waiting = verdict.waiting(result, self.candidates)
         if conditions.is_search(result):
             # The cause of a failure, a missing compiler say, may be gone.

@@ -13,9 +13,9 @@ Test = Callable[[TrialSpec], bool]
 
 
 def smallest(spec: TrialSpec, is_in_class: Test) -> list[TrialSpec]:
-    """With each end of `sizes` shrunk first, since few keys and few queries are unlike."""
+    """Shrinks `sizes` in both orders, since a call with few keys is unlike one with few queries."""
     names = list(spec.sizes)
-    found = (_pushed(spec, order, is_in_class, down=True) for order in (names, names[::-1]))
+    found = (_moved_to_edge(spec, order, is_in_class, down=True) for order in (names, names[::-1]))
     return _without_repeats(spec, *found)
 
 
@@ -23,7 +23,7 @@ def largest(spec: TrialSpec, is_in_class: Test) -> list[TrialSpec]:
     def is_allowed(other: TrialSpec) -> bool:
         return other.work <= spec.work * _MAX_GROWTH and is_in_class(other)
 
-    return _without_repeats(spec, _pushed(spec, list(spec.sizes), is_allowed, down=False))
+    return _without_repeats(spec, _moved_to_edge(spec, list(spec.sizes), is_allowed, down=False))
 
 
 def halved_until(spec: TrialSpec, is_small: Test) -> TrialSpec:
@@ -37,7 +37,9 @@ def halved_until(spec: TrialSpec, is_small: Test) -> TrialSpec:
     return spec
 
 
-def _pushed(spec: TrialSpec, names: Sequence[str], is_allowed: Test, *, down: bool) -> TrialSpec:
+def _moved_to_edge(
+    spec: TrialSpec, names: Sequence[str], is_allowed: Test, *, down: bool
+) -> TrialSpec:
     for name in [*names, *names]:  # Twice, since moving one size can make room for another.
         inside = spec.sizes[name]
         outside = 0 if down else inside * _MAX_GROWTH + 1

@@ -23,6 +23,8 @@ _RECORD_BYTES = 1024
 
 
 class Witness:
+    """Knows which candidate is running, and keeps that in the file, if there is one."""
+
     def __init__(self, file: FileIO | None = None) -> None:
         self._file = file
         self.running = STOCK
@@ -33,7 +35,7 @@ class Witness:
         if self._file is None:
             return
         record = json.dumps([candidate.patch, dict(candidate.parameters)])
-        with contextlib.suppress(OSError):  # A full disk costs only the memory of a crash.
+        with contextlib.suppress(OSError):  # On a full disk, a crash just goes unrecorded.
             self._file.seek(0)
             self._file.write(record.encode().ljust(_RECORD_BYTES))
             if is_first_run:

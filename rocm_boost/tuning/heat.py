@@ -17,18 +17,20 @@ from rocm_boost.tuning.results import STOCK, Candidate, Result
 from rocm_boost.tuning.trial_call import TrialCall, TrialSpec
 
 _SEEDED_SECONDS = 0.1
-"""The longest call that is made up beside the program's own."""
+"""How long the stock call may take on seeded inputs at other sizes than the program's."""
 _SLACK = 8
 """Bounds lie an eighth beyond the call that was timed, so that another prompt stays within them."""
 
 
 class Lane(NamedTuple):
+    """One entry in a race: a candidate, and the index of the case that it is timed on."""
+
     candidate: Candidate
     case: int
 
 
 class Heat:
-    """Everything that it finds goes into the checker's record."""
+    """Checks and races one class's candidates. All that it finds goes into the checker's record."""
 
     def __init__(self, contest: Contest, checker: Checker, call: TrialCall) -> None:
         self._contest, self._checker, self._call = contest, checker, call
@@ -91,7 +93,7 @@ class Heat:
         return seconds <= _SEEDED_SECONDS and conditions.has_room_for(spec, copies=3)
 
     def _entrants(self, cases: Sequence[Case], deadline: float) -> list[Candidate]:
-        """Those that are right, as far as the time allows. One challenger always gets its turn."""
+        """The candidates that pass their check in the time. At least one challenger is tried."""
         checker, contest = self._checker, self._contest
         entrants = [c for c in contest.defenders(checker.record) if checker.passes(c, cases)]
         rounds = fewest_rounds(self._stock_seconds)
@@ -131,13 +133,14 @@ class Heat:
         return race
 
     def _new_race(self, rivals: Mapping[Lane, Lane]) -> tuple[Race[Lane], float]:
-        """And the seconds after which noise prolongs it no further."""
+        """The race, and the seconds after which it ends even if the timings are noisy."""
         return Race(rivals), conditions.seconds_per_trial()
 
     def _bound(self, winner: Candidate, incumbent: Candidate) -> bool:
-        """Keep the winner from the side of its class where it is slower.
+        """Try the winner at the corners of its class, and exclude the sizes where it is slower.
 
-        False if it is wrong, or clearly slower for a call that no bound can keep it from.
+        False if it must not win: it is wrong there, or clearly slower on one of the spec's
+        `lookalikes`, which have the same sizes and so cannot be excluded.
         """
         if winner == self._before.choice and not verdict.waiting(self._before, [winner]):
             return True
@@ -160,7 +163,7 @@ class Heat:
             if any(verdict.is_clearly_slower(race, lane) for lane in unbounded):
                 return False
             slower += [cases[lane.case].spec for lane in rivals if verdict.is_slower(race, lane)]
-        self._keep_from(slower)
+        self._exclude(slower)
         return True
 
     def _corners(self) -> list[TrialSpec]:
@@ -183,7 +186,7 @@ class Heat:
             return None
         return self._checker.seeded_case(spec, call)
 
-    def _keep_from(self, slower: Sequence[TrialSpec]) -> None:
+    def _exclude(self, slower: Sequence[TrialSpec]) -> None:
         record = self._checker.record
         smallest, largest = dict(record.smallest), dict(record.largest)
         for name, own in self._spec.sizes.items():

@@ -23,7 +23,7 @@ _NOTICEABLE_SECONDS, _MAX_WASTED_SECONDS = 0.05, 1.0
 
 
 def is_given_up(key: Key) -> bool:
-    """Whether this process will try no more. A later one starts afresh."""
+    """Whether this process will run no further trial of the class. A later one starts afresh."""
     return process.trial_waits[key].until == math.inf
 
 
@@ -44,7 +44,10 @@ class PendingTrial:
         return self._meanwhile(call)
 
     def attempt(self, call: TrialCall, *, is_live: bool) -> bool:
-        """Returns whether the class must be decided again. Only a signal handler's error passes."""
+        """Run the trial if it may run now. Returns whether the class must be decided again.
+
+        It raises only what the program's own signal handler has raised.
+        """
         start, key = timer.clock(), self._contest.key
         if start < self._wait.until:
             return False
@@ -63,14 +66,14 @@ class PendingTrial:
         return is_given_up(key) or store.current().get(key) != self._contest.known
 
     def _trial(self, call: TrialCall, *, is_live: bool) -> str | None:
-        """Why there was none, if there was none."""
+        """Run the trial. Returns None, or why it did not run to its end."""
         wait = self._wait
         try:
             trial.run(self._contest, call, is_live=is_live)
             wait.cause = None
-            # Classes that share their time are many, and each must get a first trial.
-            is_its_only = self._contest.spec.is_sampled and not process.settings.tuning
-            wait.until = math.inf if is_its_only else timer.clock() + REST_SECONDS
+            # Many sampled classes share one time limit, so each gets a single trial in a process.
+            is_last = self._contest.spec.is_sampled and not process.settings.tuning
+            wait.until = math.inf if is_last else timer.clock() + REST_SECONDS
             return None
         except conditions.Postponed as error:
             wait.postponements += 1

@@ -1,7 +1,7 @@
-"""Times several ways of making a call in turns, and compares them despite noise.
+"""Times several candidates in turns, and compares them despite noise.
 
-Other work on the GPU only ever adds time. So a sample near the best of its kind is *calm*, and two
-ways are compared over the rounds in which both were.
+Other work on the GPU only ever adds time. So a sample near its candidate's fastest is *calm*, and
+two candidates are compared over the rounds in which both were calm.
 """
 
 from __future__ import annotations
@@ -25,18 +25,20 @@ _MAX_ROUNDS = 200
 _SAMPLE_SECONDS = 0.003  # Shorter samples measure mostly the wait for the GPU.
 _MAX_REPEATS = 256
 _CALM = 1.2
-"""A card's own clock speed moves by less, as it warms up or reaches its power limit."""
+"""A calm sample takes at most so many times the fastest. A card that warms up or reaches its power
+limit slows down by less."""
 _MIN_CALM_SHARE = 0.9
 _CALM_ROUNDS, _NOISY_ROUNDS = 6, 12
 _STEADY = 1.04
 _QUIET_LANDSLIDE, _NOISY_LANDSLIDE = 1.5, 3.0
-"""Leads that other work on the GPU can hide, but hardly make."""
+"""Speed ratios that end a race early. Other work on the GPU can hide such a lead, but hardly
+cause one."""
 _LONG_SECONDS = 2.0
 """A call this long averages over the bursts by itself."""
 
 
 def fewest_rounds(seconds: float) -> int:
-    """For calls of this length, if every round gives the same ratios."""
+    """The rounds that calls of this length need, if every round gives the same ratios."""
     return 2 if seconds >= _LONG_SECONDS else 4
 
 
@@ -55,7 +57,7 @@ class Race(Generic[Lane]):
     def run(
         self, samplers: Mapping[Lane, Sampler], announce: Callable[[Lane], None], limit: float
     ) -> None:
-        """`announce` precedes each sample. After `limit` seconds, noise prolongs it no further."""
+        """Call `announce` before each sample. After `limit` seconds, end even if it is noisy."""
 
         def take(lane: Lane, repeats: int) -> Sample:
             announce(lane)
@@ -70,9 +72,9 @@ class Race(Generic[Lane]):
             for lane in order:
                 self._samples[lane].append(take(lane, repeats[lane]))
             best = {lane: min(best[lane], self._samples[lane][-1].seconds) for lane in best}
-            if rounds % 2:  # A card that warms up or throttles must not favour one place.
+            if rounds % 2:  # Reversed, so that a card that warms up or throttles favours nobody.
                 order.reverse()
-            else:  # Nor may bursts that come at a steady beat.
+            else:  # Shuffled, so that periodic bursts of other work do not either.
                 shuffle(order)
             if self._is_enough(rounds, timer.clock() - start, limit, max(best.values())):
                 return
@@ -86,7 +88,7 @@ class Race(Generic[Lane]):
         """Its speed as a multiple of its rival's."""
         ratios = self._ratios(challenger)
         calm = [ratios[turn] for turn in self._calm(challenger)]
-        # Over all rounds too, or a way that is only sometimes fast would pass for a fast one.
+        # Over all rounds too, or a candidate that is only sometimes fast would pass for a fast one.
         usual = sum(self._times(self._rivals[challenger])) / sum(self._times(challenger))
         best = self.seconds(self._rivals[challenger]) / self.seconds(challenger)
         return min(statistics.median(calm or [best]), max(statistics.median(ratios), usual))

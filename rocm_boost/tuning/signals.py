@@ -1,4 +1,4 @@
-"""Tells a signal from outside apart from a candidate's fault, and leaves it its effect."""
+"""Tells a signal from outside apart from a candidate's crash, without changing what it does."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def is_from_a_handler(error: BaseException) -> bool:
 
 
 def our_failure(error: Exception) -> str:
-    """Its summary. What the program's signal handler raised is not ours, and goes on to it."""
+    """The error's summary. If the program's own signal handler raised it, it is raised again."""
     if is_from_a_handler(error):
         raise error
     return log.summary(error)

@@ -54,9 +54,10 @@ class TrialSpec(abc.ABC):
         return self.sizes
 
     def lookalikes(self) -> Sequence[TrialSpec]:
-        """Unlike calls that only the GPU can tell from this one, so that one choice serves all.
+        """Specs of the same sizes whose work differs in what only the GPU reads, such as a length.
 
-        The program's own call could be any of them, so a trial then uses seeded calls alone.
+        One choice must serve them all, so the winner is tried on each. The program's own call could
+        be like any of them, so a trial then uses seeded calls alone.
         """
         return ()
 
@@ -120,7 +121,7 @@ class TrialCall:
         return None
 
     def slice_under_repair(self, free_bytes: int) -> TrialCall | None:
-        """The same, if the repair costs too much to race."""
+        """Part of the call to check candidates on, if the repair costs too much to race."""
         return None
 
 

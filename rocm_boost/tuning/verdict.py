@@ -12,10 +12,13 @@ from rocm_boost.tuning.results import STOCK, Candidate, Result, Timing
 MARGIN = 1.05
 """How much faster than the incumbent a challenger must be."""
 _TIE = 1.02
+"""Speeds within this ratio count as equal."""
 _CLEAR_LOSS = 1.1
-"""A loss on a lookalike costs the winner its whole class, so a near tie must not count as one."""
+"""A winner that is slower on one of a spec's `lookalikes` loses its whole class, so there it must
+be slower by this much."""
 _MAX_ADDED_PYTHON = 0.05
-"""A program that waits for Python loses at most this share of its time, whatever else it does."""
+"""The most Python that a winner may add, as a share of the incumbent's time. A program whose GPU
+waits for Python would be slower by that much, however fast the kernel is."""
 MAX_NOISY_RACES = 5
 
 
@@ -68,7 +71,7 @@ def after_race(
 
 
 def waiting(result: Result, candidates: Collection[Candidate]) -> list[Candidate]:
-    """Those against which the result does not hold yet."""
+    """The candidates that have neither been dropped nor run a confirmed race."""
     dropped = result.dropped
     raced = {t.candidate for t in result.timings if t.outcome == results.TIMED and t.confirmed}
     # If the winner has failed, those that lost to it may still beat the incumbent.

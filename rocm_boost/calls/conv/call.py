@@ -87,8 +87,8 @@ class Conv3dCall(Call):
     def describe(self) -> Conv3dSpec:
         x, weight, cached = self.x, self.weight, self.cached
         device = devices.get(x.get_device())
-        if cause := self._why_irregular():
-            return Conv3dSpec(device, irregular=cause, unsupported=cause)
+        if cause := self._why_unrepairable():
+            return Conv3dSpec(device, unrepairable=cause, unsupported=cause)
         backend, channels_last = self._backend(x)
         return Conv3dSpec(
             device,
@@ -113,24 +113,24 @@ class Conv3dCall(Call):
             observed=self.restriction == context.RECORDED,
         )
 
-    def _why_irregular(self) -> str | None:
-        """The stock call copes with these, or says what is wrong."""
+    def _why_unrepairable(self) -> str | None:
+        """The stock call makes these calls, or raises its own error."""
         x, weight, bias, cached = self.x, self.weight, self.bias, self.cached
         tensors = [t for t in (x, weight, bias, cached) if t is not None]
         if any(t.dtype != x.dtype or t.device != x.device for t in tensors):
             return "mixed dtypes or devices"
         if not (x.is_floating_point() and x.itemsize > 1 and x.numel()):
-            return "no data, or an unusual dtype"
+            return "no data, or an integer or 8-bit dtype"
         if x.ndim != 5 or (bias is not None and bias.shape != weight.shape[:1]):
-            return "an unusual shape"
+            return "an input or bias of the wrong shape"
         batch, channels, frames, height, width = x.shape
         if cached is not None:
             if (*cached.shape[:2], *cached.shape[3:]) != (batch, channels, height, width):
-                return "an unusual shape"
+                return "cached frames of another shape than the input's"
             frames += cached.size(2)
         added = 2 * self.border.width
         shape = (batch, channels, frames, height + added, width + added)
-        return self.geometry.why_invalid(shape, weight.shape) and "an unusual shape"
+        return self.geometry.why_invalid(shape, weight.shape) and "sizes that do not fit together"
 
     def _backend(self, x: Tensor) -> tuple[str, bool]:
         """The library that torch would choose, and whether its output has channels last."""

@@ -60,7 +60,7 @@ def route_at(dispatcher: Dispatcher) -> Callable[..., Tensor]:
                 return output
             if context.traced_restriction(x, call.weight, call.bias, cached):
                 return stock()
-            return call.stock(torch_kernel.TORCHS_FUNCTION)  # Or torch's site would decide again.
+            return call.stock(torch_kernel.TORCHS_FUNCTION)  # `stock` would be decided twice.
         if restriction := context.restriction(x, call.weight, call.bias, cached):
             if restriction not in dispatcher.declined:
                 dispatcher.decline_all(restriction)
@@ -68,7 +68,7 @@ def route_at(dispatcher: Dispatcher) -> Callable[..., Tensor]:
         if not (dispatcher.is_active and (x.is_cuda or x.is_cpu)):
             return stock()
         # The only mode that gets here is `torch.set_default_device`, which changes no result. It
-        # takes each read of a size through Python, and that would cost our kernel its trial.
+        # sends each read of a size through Python, and our kernel would lose its trial by that.
         with torch._C.DisableTorchFunction():
             call = call.cast() if context.is_any_autocast_on() else call
             return eager.run(dispatcher, call, stock)

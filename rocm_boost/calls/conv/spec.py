@@ -46,8 +46,8 @@ class Conv3dSpec(Spec):
     """The layout of the stock call's output."""
     allows_tf32: bool = False
     oversized: bool = False
-    """The stock call has run out of memory."""
-    irregular: str | None = None
+    """Such a call has run out of memory."""
+    unrepairable: str | None = None
     """Why not even a repair may take the call. The other fields are then placeholders."""
 
     @property

@@ -86,7 +86,10 @@ class ExpertsCall(Call):
         return dataclasses.replace(self, arguments=live | values)
 
     def _stays_unsorted(self, tokens: int) -> bool:
-        """One token's rows cost the same either way, but the host's way is compiled anyway."""
+        """Whether to seed unsorted rows, where they are sparse enough.
+
+        For one token both forms cost the same, and the host compiles the unsorted one in any case.
+        """
         takes_unsorted = "A_scale" in self.arguments  # The launcher for int4 does not.
         return self.arguments["sorted_token_ids"] is None or (tokens == 1 and takes_unsorted)
 

@@ -51,7 +51,7 @@ class GgufCall(Call):
         if data.is_meta or values == 0:
             return "no data"
         if data.dtype != torch.uint8 or data.size(-1) % block.nbytes or values % GROUP:
-            return "an unusual shape or dtype"
+            return "the weight is not whole blocks of bytes"
         if not data.is_contiguous() or data.storage_offset() % block.alignment:
             return "the weight is not contiguous and aligned"
         return None

@@ -9,7 +9,7 @@ from rocm_boost.ops.gguf_formats import FORMATS
 
 
 def with_finite_scales(data: Tensor, quant_type: str, largest: float = 0.01) -> Tensor:
-    """Replace the scales, of which one in 32 would not be finite. None is then 0."""
+    """Give every block finite scales that are not 0. One random float16 in 32 is not finite."""
     block = FORMATS[quant_type]
     blocks = data.view(-1, block.nbytes)
     floats = blocks.view(torch.bfloat16 if quant_type == "BF16" else torch.float16)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from rocm_boost.calls.elementwise import ElementwiseSpec
 
 _MIN_VALUES = 2**16
-"""Low, since at any size the stock call makes many launches, and most types wait for the GPU."""
+"""The smallest weight that gets a trial. It is low, since at any size the stock call makes many
+launches, and for most types waits for the GPU."""
 
 
 @dataclass(frozen=True)

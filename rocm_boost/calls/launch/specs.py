@@ -43,7 +43,8 @@ class PrefillSpec(Spec):
     @property
     def size(self) -> str | None:
         if self.longest <= sizes.MAX_DECODE_TOKENS:
-            # Only the GPU knows how much cache it reads, so the Python may be all of its time.
+            # Only the GPU knows how much cache it reads. If that is little, an eager call's time is
+            # all Python, so only a replayed call gets a trial.
             return sizes.of_decode(self.sequences, self.longest) if self.replayed else None
         flops = 4 * self.work * self.heads * self.head_dim
         repays = sizes.repays_a_trial(flops=flops, replayed=self.replayed)
@@ -131,7 +132,7 @@ class W4a16Spec(MatmulSpec):
 
 
 def _against(tile: Mapping[str, int], size: str | None) -> str | None:
-    """A host's table can change tile within a size, and a win holds only over the one it met."""
+    """A host's table may change tiles within a size, and a win holds only against one of them."""
     return size and f"{size}, against {'x'.join(str(n) for n in tile.values() if n)}"
 
 

@@ -75,9 +75,9 @@ def spec_of(
 
 def why_unsupported(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if x.ndim < 2 or weight.ndim != 2 or x.size(-1) != weight.size(1):
-        return "an unusual shape"
+        return "operands of unsupported shapes"
     if bias is not None and bias.shape != weight.shape[:1]:
-        return "an unusual bias"
+        return "a bias that is not one number for each column"
     if x.is_meta or x.numel() == 0 or weight.numel() == 0:
         return "no data"
     if weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):

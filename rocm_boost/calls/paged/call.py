@@ -25,7 +25,8 @@ class HostFunction(NamedTuple):
     stock: Callable[..., Any]
     names: Names
     read_options: Callable[[Arguments], Options]
-    vast_keys: float
+    fast_kernel_keys: float
+    """Beyond so many keys, the host decodes on a slower kernel."""
 
 
 @dataclass(slots=True)
@@ -33,12 +34,12 @@ class PagedCall(Call):
     function: HostFunction
     arguments: Arguments
     options: Options
-    obstacle: str | None
-    """What the call asks for that no patch gives, if anything."""
-    is_vast: bool = False
-    """Its rival is the kernel that the host falls back on when it expects too many keys."""
-    stands_for: Mapping[str, int] | None = None
-    """For a template: the sizes that it is decided at, in place of its own."""
+    unsupported: str | None
+    """Why no patch may take the call, going by its arguments alone."""
+    is_long_context: bool = False
+    """It has more keys than `fast_kernel_keys`, so a trial races the host's slower kernel."""
+    decided_at: Mapping[str, int] | None = None
+    """Sizes to describe in place of its own, to run their trial before such a call comes."""
 
     def signature(self) -> Hashable:
         names, given, options = self.function.names, self.arguments, self.options
@@ -48,9 +49,13 @@ class PagedCall(Call):
             (query.shape, query.dtype, query.get_device(), given[names.out].dtype),
             (keys.shape, keys.stride(), keys.dtype, values.shape, values.dtype),
             (given[names.lengths].shape, given[names.starts].shape, given[names.page_table].shape),
-            (given[names.max_queries], self.is_vast, new_keys is not None and new_keys.shape),
+            (
+                given[names.max_queries],
+                self.is_long_context,
+                new_keys is not None and new_keys.shape,
+            ),
             (options.window, options.softcap, options.sinks is None, options.is_interleaved),
-            self.obstacle or context.restriction(query, keys),
+            self.unsupported or context.restriction(query, keys),
         )
 
     def tensors(self) -> dict[str, Any]:
@@ -93,13 +98,13 @@ class PagedCall(Call):
             window=options.window or 0,
             has_softcap=bool(options.softcap),
             has_sinks=options.sinks is not None,
-            is_vast=self.is_vast,
-            unsupported=self.obstacle or context.restriction(query, keys) or self._misfit(),
+            is_long_context=self.is_long_context,
+            unsupported=self.unsupported or context.restriction(query, keys) or self._why_invalid(),
         )
-        changes: Mapping[str, Any] = self.stands_for or {}
+        changes: Mapping[str, Any] = self.decided_at or {}
         return dataclasses.replace(spec, **changes)
 
-    def _misfit(self) -> str | None:
+    def _why_invalid(self) -> str | None:
         from rocm_boost.ops.paged_batch import Batch
 
         names, given = self.function.names, self.arguments
@@ -122,8 +127,8 @@ class PagedCall(Call):
     def seeded(self, sizes: Mapping[str, int]) -> PagedCall:
         names, scale = self.function.names, self.options.scale
         changes = seeded.arguments(self.arguments, names, sizes, scale)
-        within = min(changes[names.max_keys], self.function.vast_keys)
-        changes[names.max_keys] = self.arguments[names.max_keys] if self.is_vast else within
+        within = min(changes[names.max_keys], self.function.fast_kernel_keys)
+        changes[names.max_keys] = self.arguments[names.max_keys] if self.is_long_context else within
         return self._replacing(changes)
 
     def on_scratch_output(self) -> PagedCall:

@@ -37,35 +37,36 @@ def intercept(
     read_options: Callable[[Arguments], Options],
     understood: Collection[str],
     expected: Mapping[str, object],
-    objection: Callable[[Arguments], str | None] = no_objection,
-    vast_keys: float = math.inf,
+    guard: Callable[[Arguments], str | None] = no_objection,
+    fast_kernel_keys: float = math.inf,
 ) -> None:
-    """A call stays stock unless each argument outside `names` and `understood` is as `expected`.
+    """Route the module's function `name`.
 
-    Where that lists none, it must be the default. So an argument that a later release adds keeps
-    only the calls that use it from us. Beyond `vast_keys`, the host uses a slower decode kernel.
+    Arguments in `names` and `understood` may have any value. Every other must have its value in
+    `expected`, or else its default, or the call stays stock. So when a later release adds an
+    argument, only the calls that use it stay stock. `guard` gives any further reason to decline.
     """
     function = find(module, name)
     parameters = inspect.signature(function).parameters
     expect_function(module, function, (), parameters)
     if missing := [each for each in names if each and each not in parameters]:
         raise Moved(f"{name} no longer takes {', '.join(missing)}")
-    neutral = {
+    supported = {
         each: expected.get(each, parameter.default)
         for each, parameter in parameters.items()
         if each not in names and each not in understood
     }
-    if unknown := [each for each, value in neutral.items() if value is inspect.Parameter.empty]:
+    if unknown := [each for each, value in supported.items() if value is inspect.Parameter.empty]:
         raise Moved(f"{name} now needs {', '.join(unknown)}")
 
-    def obstacle(given: Arguments) -> str | None:
+    def why_unsupported(given: Arguments) -> str | None:
         if dispatcher.is_batch_invariant():
             return BATCH_INVARIANT
-        return _first_unusual(given, neutral) or objection(given)
+        return _unsupported_argument(given, supported) or guard(given)
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        host = HostFunction(stock, names, read_options, vast_keys)
-        return _wrapper(host, parameters, obstacle, dispatcher)
+        host = HostFunction(stock, names, read_options, fast_kernel_keys)
+        return _wrapper(host, parameters, why_unsupported, dispatcher)
 
     swaps.attribute(module, name, wrap, by_name=True, layer="paged")
 
@@ -73,7 +74,7 @@ def intercept(
 def _wrapper(
     host: HostFunction,
     parameters: Mapping[str, inspect.Parameter],
-    obstacle: Callable[[Arguments], str | None],
+    why_unsupported: Callable[[Arguments], str | None],
     dispatcher: Dispatcher,
 ) -> Callable[..., Any]:
     stock, plans, known = host.stock, dispatcher.plans, frozenset(parameters)
@@ -88,9 +89,10 @@ def _wrapper(
         if getattr(given.get(query), "device", None) in declined:
             return stock(*args, **kwargs)
         try:
-            call = PagedCall(host, given, host.read_options(given), obstacle(given))
+            call = PagedCall(host, given, host.read_options(given), why_unsupported(given))
             signature = (call.signature(), conditions.is_replayed())
-            is_new, is_vast = signature not in plans, given[host.names.max_keys] > host.vast_keys
+            is_new = signature not in plans
+            is_long_context = given[host.names.max_keys] > host.fast_kernel_keys
             has_repeats = len(given) != len(args) + len(kwargs)
             is_well_formed = required <= given.keys() <= known and not has_repeats
         except (AttributeError, LookupError, TypeError):
@@ -100,8 +102,9 @@ def _wrapper(
         if is_new and process.thread.is_warming_up and not conditions.bad_moment():
             _settle_ahead(call, dispatcher)
         plan = dispatcher.plan_for(call, signature)
-        if is_vast and not plan:  # What beats the host's faster kernel needs no second trial.
-            call.is_vast = True
+        # A patch that has lost to the host's fast kernel may still beat its slower one.
+        if is_long_context and not plan:
+            call.is_long_context = True
             plan = dispatcher.plan_for(call, (call.signature(), signature[1]))
         if is_new and not plan:
             _decline_card_if_idle(given[query], dispatcher)
@@ -110,10 +113,10 @@ def _wrapper(
     return attend
 
 
-def _first_unusual(given: Arguments, neutral: Mapping[str, object]) -> str | None:
-    for name, usual in neutral.items():
-        value = given.get(name, usual)
-        if value is not usual and not (type(value) in _PLAIN_VALUES and value == usual):
+def _unsupported_argument(given: Arguments, supported: Mapping[str, object]) -> str | None:
+    for name, wanted in supported.items():
+        value = given.get(name, wanted)
+        if value is not wanted and not (type(value) in _PLAIN_VALUES and value == wanted):
             return f"it does not serve this value of `{name}`"
     return None
 
@@ -126,8 +129,8 @@ def _decline_card_if_idle(query: Tensor, dispatcher: Dispatcher) -> None:
 
 def _settle_ahead(call: PagedCall, dispatcher: Dispatcher) -> None:
     # One sequence gains the most, and a server captures it last, when time may have run out.
-    dispatcher.settle(dataclasses.replace(call, stands_for=ONE_SEQUENCE))
+    dispatcher.settle(dataclasses.replace(call, decided_at=ONE_SEQUENCE))
     # A warm-up makes no such calls, so the first requests would wait for their trials.
     with conditions.warm_up_for_graph(is_on=False):
         for sizes in STEPS_OUTSIDE_GRAPHS:
-            dispatcher.rehearse(dataclasses.replace(call, stands_for=sizes))
+            dispatcher.rehearse(dataclasses.replace(call, decided_at=sizes))

@@ -23,7 +23,7 @@ STEPS_OUTSIDE_GRAPHS = tuple(
 )
 """One of each class: a prompt or the end of one, beside three sequences that decode."""
 
-# Cached tokens in a trial.
+# The counts of cached tokens that a trial seeds.
 _BATCH_CONTEXT = 32768
 _LEAST_CONTEXT, _LONG_CONTEXT, _SHORT_DECODE_CONTEXT = 1024, 8192, 512
 
@@ -36,10 +36,10 @@ class PagedAttentionSpec(PrefillSpec):
     window: int = 0
     has_softcap: bool = False
     has_sinks: bool = False
-    is_vast: bool = False
+    is_long_context: bool = False
     """The host expects more keys than its fastest kernel takes."""
     is_short: bool = False
-    """For a trial: the sequences have only just begun."""
+    """For a trial: the seeded sequences have few cached tokens, or none."""
 
     @property
     def is_decode(self) -> bool:
@@ -58,12 +58,12 @@ class PagedAttentionSpec(PrefillSpec):
 
     @property
     def size(self) -> str:
-        """There are few, because a server's start waits for their trials."""
+        """There are few classes, because a server's start waits for their trials."""
         if not self.is_decode:
             side = "up to" if self.longest <= _SHORT_PREFILL else "over"
             return f"prefill of {side} {_SHORT_PREFILL} tokens"
         step = sizes.of_decode(self.sequences if self.replayed else None, self.longest)
-        return words.listed(step, self.is_vast and "vast context")
+        return words.listed(step, self.is_long_context and "vast context")
 
     @property
     def context(self) -> int:

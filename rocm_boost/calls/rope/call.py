@@ -40,17 +40,17 @@ class RopeCall(Call):
         if x.is_meta or x.numel() == 0 or any(table.is_meta for table in tables):
             return "no data"
         if x.ndim != 4 or x.size(3) % 2:
-            return "an unusual shape"
+            return "an input that is not 4-D, or an odd head dim"
         rows = (x.size(self.form.token_dim), x.size(3) // 2 if is_complex else x.size(3))
         if any(table.shape not in (rows, (1, *rows), (len(x), *rows)) for table in tables):
-            return "a table of an unusual shape"
+            return "a table without a row for each token"
         for table in tables:
             if table.dtype not in ((torch.complex64,) if is_complex else _REAL_TABLES):
                 return f"a table in {dtype_name(table.dtype)}"
             if is_complex and table.device != x.device:
                 return "mixed devices"
         if 0 in x.stride() or any(tensor.stride(-1) != 1 for tensor in (x, *tables)):
-            return "an unusual layout"
+            return "a broadcast input, or a last stride that is not 1"
         return None
 
     def _tables(self) -> tuple[Tensor, ...]:

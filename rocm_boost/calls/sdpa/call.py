@@ -121,7 +121,7 @@ class SdpaCall(Call):
             return unfused_attention(
                 *arguments, self.grouped, rows=rows, scores=self._scores_at_once(rows)
             )
-        # Not by the free memory: checkpointing makes the call again, and needs the same pieces.
+        # Not sized by the free memory: checkpointing repeats the call, and needs the same pieces.
         scores = _SMALL_PIECE if oversized else None
         return unfused_attention(
             *arguments,
@@ -181,7 +181,7 @@ class SdpaCall(Call):
         }
         if reason := (None if recorded else self.restriction) or self._why_unsupported():
             return SdpaSpec(device, unsupported=reason, **fields)
-        odd_mask = self._has_odd_mask()
+        unsupported_mask = self._has_unsupported_mask()
         spec = SdpaSpec(
             device,
             batch=query.size(0),
@@ -190,8 +190,8 @@ class SdpaCall(Call):
             queries=query.size(2),
             keys=key.size(2),
             masked=self.mask is not None,
-            mask=None if self.mask is None or odd_mask else masks.kind_of(self.mask),
-            odd_mask=odd_mask,
+            mask=None if self.mask is None or unsupported_mask else masks.kind_of(self.mask),
+            unsupported_mask=unsupported_mask,
             causal=bool(self.causal),
             strided=any(t.stride(2) != head_dim for t in self.inputs()),
             backend_is_chosen=self.is_replaced or backend_is_chosen(),
@@ -203,7 +203,8 @@ class SdpaCall(Call):
         if spec.observed or not (has_a_class and device.is_gpu):
             return spec
         backend = self.backend()
-        # A class of its own, or a "no" from a call that fitted would leave this one to run out.
+        # A call that cannot fit gets a class of its own. Otherwise a "no" that was measured on a
+        # smaller call would let it run out of memory.
         may_ask = backend == "math" and not devices.is_capturing()
         if may_ask and self.slice_if_oversized(devices.free_memory(device.index)):
             backend += ", which cannot fit"
@@ -215,9 +216,13 @@ class SdpaCall(Call):
             return "dropout"
         if query.is_meta or query.numel() == 0 or key.numel() == 0:
             return "no data"
-        return None if is_regular(query, key, value, self.grouped) else "an unusual shape"
+        return (
+            None
+            if is_regular(query, key, value, self.grouped)
+            else "not 4-D, or broadcast, or unequal head dims"
+        )
 
-    def _has_odd_mask(self) -> bool:
+    def _has_unsupported_mask(self) -> bool:
         if self.mask is None:
             return False
         # The math kernel refuses a mask in a causal call.
@@ -240,7 +245,8 @@ class SdpaCall(Call):
         batch, heads, queries, head_dim = self.query.shape
         own = {"batch": batch, "queries": queries, "keys": self.key.size(2)}
         batch, queries, keys = {**own, **sizes}.values()
-        # Without sizes, this is a slice that was taken to save memory. Its gaps would undo that.
+        # Without sizes, this is a slice of a call that does not fit. With the slice's gaps, the
+        # seeded tensors would be as large as the whole call's.
         seeds, mask = Seeds(self.query.device, keeps_gaps=bool(sizes)), self.mask
         std = query_std(self.scale, head_dim)
         query = seeds.like(self.query, (batch, heads, queries, head_dim), std)
@@ -252,7 +258,7 @@ class SdpaCall(Call):
 
     def slice_if_oversized(self, free_bytes: int) -> SdpaCall | None:
         needed = self.math_bytes()
-        if needed <= free_bytes or self._has_odd_mask() or self.backend() != "math":
+        if needed <= free_bytes or self._has_unsupported_mask() or self.backend() != "math":
             return None
         # The first queries, because SDPA counts causal positions from there.
         rows = min(_SLICE_ROWS, self.query.size(2) * free_bytes // (4 * needed))

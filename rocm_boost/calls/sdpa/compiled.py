@@ -69,7 +69,7 @@ def route_traced(
         operator.index(key.size(1)) if regular else 1,
         attn_mask is not None,
         bool(is_causal),
-        None if regular and not dropout_p else restriction or "dropout, or an unusual shape",
+        None if regular and not dropout_p else restriction or "dropout, or an unsupported shape",
     )
     oversized = can_be_one_op and _may_not_fit(site, query, key, value, bool(enable_gqa), about)
     if regular and can_be_one_op:
@@ -118,8 +118,9 @@ def _may_not_fit(
 def _room_for_math(
     site: str, value_dim: int | None, where: torch.device, dtype: torch.dtype, *about: Any
 ) -> int | None:
-    """The bytes up to which the math kernel is left to the compiler. None if that is no worry.
+    """The bytes up to which the math kernel is left to the compiler.
 
+    None if a fused kernel takes the call, or no patch could rescue it.
     `value_dim` is None for a shape that no fused kernel takes.
     """
 

@@ -114,10 +114,10 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
                         is_replayed(),
                         *priorities(),
                     )
-                elif isinstance(query, Tensor):  # Only a repair can apply, and it asks less.
+                elif isinstance(query, Tensor):  # Only a repair can apply, and it needs no sizes.
                     head_dim = context.last_size(query)
                     signature = (restriction, head_dim, query.dtype, query.get_device(), autocast)
-            # No signature is left for a torch.fx proxy too, which has no dtype or device yet.
+            # A torch.fx proxy has no dtype or device yet, so it gets no signature either.
             if signature is not None:
                 plan = plans.get(signature, UNDECIDED)
             if plan is UNDECIDED and outline:
@@ -151,7 +151,8 @@ def eager_route(  # noqa: C901 - Each further function call would cost every dec
             if plan is None:
                 if steps in declined:
                     dispatcher.decline(outline)
-                return None  # No shortcut yet: only SDPA itself makes torch's warnings Python's.
+                # A first call goes through SDPA itself, which passes torch's warnings on to Python.
+                return None
         if plan is not None:
             if not has_torch_site:
                 return plan(call)  # type: ignore[no-any-return]

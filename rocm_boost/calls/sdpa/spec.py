@@ -12,7 +12,7 @@ from rocm_boost.tuning import sizes
 UNBOUNDED = 2**20
 """The length given to a call that is being traced, whose real length is not known yet."""
 BACKEND_CHOSEN = "the program has chosen SDPA's backend"
-ODD_MASK = "a mask that not all of SDPA's backends take"
+UNSUPPORTED_MASK = "a mask that not all of SDPA's backends take"
 
 
 class MaskKind(NamedTuple):
@@ -56,14 +56,14 @@ class SdpaSpec(Spec):
     recorded: bool = False
     """A dispatch mode sees torch's operations, and would not see a Triton kernel."""
     mask: MaskKind | None = None
-    """None also for an odd mask, and for a traced one whose layout is not known."""
-    odd_mask: bool = False
+    """None also for an unsupported mask, and for a traced one whose layout is not known."""
+    unsupported_mask: bool = False
     """Some of SDPA's backends refuse it, so only SDPA itself can say what it means."""
 
     @property
     def shape(self) -> str:
         heads = words.heads(self.heads, self.kv_heads, self.head_dim)
-        # A result that is stored as "masked" was for any mask, so no one kind may have that name.
+        # Results that are stored under "masked" are for any mask, so no `MaskKind` may read so.
         mask = self.masked and str(self.mask or "masked")
         return words.listed(self.dtype, heads, self.causal and "causal", mask)
 

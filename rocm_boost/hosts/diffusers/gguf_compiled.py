@@ -81,7 +81,8 @@ def _dequantize(
     data: Tensor, site: str, module: str, quant_type: int, columns: int, dtype: torch.dtype
 ) -> Tensor:
     router, data = _router(site, module), Tensor._make_subclass(Tensor, data)
-    # It is off if the parameter came here after all, and the stock call of 0.35 relies on it.
+    # `__torch_function__` is off here if the op was given the parameter itself after all, and
+    # Diffusers 0.35's stock call relies on it.
     with torch._C._EnableTorchFunction():
         weight = router.of_bytes(data, quant_type, dtype)
         return router.stock(data, quant_type).to(dtype).contiguous() if weight is None else weight

@@ -36,7 +36,8 @@ CHECKSUMS = {
     "IQ4_XS": 0x93280A90,
     "BF16": 0x5C2679D9,
 }
-"""Of what each type's `sample` gives in our kernel's arithmetic. A release may change its own."""
+"""The checksum of each type's `sample`, dequantised as our kernel does it. A release whose own
+arithmetic gives another keeps that type stock."""
 
 _as_subclass = Tensor._make_subclass
 

@@ -30,7 +30,7 @@ _STEPS_THAT_SET_IT = ("_handle_model_specific_adjustments", "_handle_determinist
 
 
 def _corrected(dispatcher: Dispatcher, backend: object, named: list[object], args: Any) -> object:
-    # Whoever names it for one phase has one that works, and has had it for the others too.
+    # If the user names this backend for one phase, it works there, so it stays for the others too.
     if backend not in _FAIL_ON_A_RADEON or backend in named:
         return backend
     if not dispatcher.is_needed_on(lambda: cards.at(args.base_gpu_id)):

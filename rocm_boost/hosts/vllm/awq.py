@@ -1,4 +1,4 @@
-"""Where vLLM chooses the method of an AWQ layer. On ROCm it never takes the one with its kernel."""
+"""Where vLLM chooses the method of an AWQ layer. On ROCm it never picks its own RDNA kernel."""
 
 from __future__ import annotations
 
@@ -110,7 +110,8 @@ def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
             if type(method) is not stock_class:
                 return method
             choice = _MethodChoice(module, dispatcher, cache_key, layer, prefix, method)
-            # Decode is replayed. As before any capture, a rank then waits for another's trial.
+            # Decode runs in graphs, so the trial times replays. In a warm-up a rank also waits for
+            # another rank's trial, and so they all choose alike.
             with conditions.warm_up_for_graph():
                 chosen = dispatcher.run(choice)
             if chosen is method:

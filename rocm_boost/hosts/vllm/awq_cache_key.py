@@ -24,7 +24,7 @@ class _Layouts:
         self.is_complete = True
 
     def __call__(self) -> str:
-        # After unseen layers no key can be trusted, so each compilation gets one of its own.
+        # Once the site is removed, the digest misses layers. Each compilation then gets a new key.
         return self.digest.hexdigest() if self.is_complete else uuid.uuid4().hex
 
 

@@ -168,7 +168,7 @@ def _untuned_w4a16_tile(m: int) -> dict[str, int]:
 
 
 def _options(launch: Launch) -> dict[str, int]:
-    """The signature has only the warps. vLLM picks the others by what else it holds."""
+    """Only the warps are in the signature, but vLLM derives the others from values that are."""
     given = {
         "warps": launch.get("num_warps"),
         "stages": launch.get("num_stages"),

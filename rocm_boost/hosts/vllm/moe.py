@@ -43,7 +43,7 @@ _OPTIONS = (
 )
 
 
-class _Question(NamedTuple):
+class _LookUp(NamedTuple):
     """The arguments of the look-up."""
 
     w1_shape: Sequence[int]
@@ -57,13 +57,13 @@ class _Question(NamedTuple):
 class _Latest(threading.local):
     """This thread's last look-up."""
 
-    question: _Question
+    look_up_args: _LookUp
     config: Config | None = None
 
 
 def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     look_up, latest = find(module, _LOOK_UP), _Latest()
-    expect_function(module, look_up, _Question._fields)
+    expect_function(module, look_up, _LookUp._fields)
     find(module, "get_moe_configs")
     swaps.attribute(module, _LOOK_UP, functools.partial(_noting, latest), by_name=True)
     for name, leading in _LAUNCHERS.items():
@@ -81,7 +81,7 @@ def _noting(latest: _Latest, stock: Callable[..., Config]) -> Callable[..., Conf
         if not is_compiling():
             # `override_config` is how a program, or vLLM's own tuner, asks for a tile.
             override = getattr(sys.modules.get(_PACKAGE), "_config", None)
-            latest.question = _Question(*args, **kwargs)
+            latest.look_up_args = _LookUp(*args, **kwargs)
             latest.config = None if config is override else config
         return config
 
@@ -104,9 +104,12 @@ def _routed(
     def launch(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (config := latest.config) is None:
             return stock(*args, **kwargs)
-        arguments, question = dict(zip(names, args, strict=False), **kwargs), latest.question
+        arguments, look_up_args = (
+            dict(zip(names, args, strict=False), **kwargs),
+            latest.look_up_args,
+        )
         try:
-            signature = _signature(arguments, question)
+            signature = _signature(arguments, look_up_args)
             is_declined = arguments["config"] is not config or signature in declined
         except (TypeError, AttributeError, KeyError):
             is_declined = True  # The host will say what is wrong with its arguments.
@@ -114,8 +117,8 @@ def _routed(
             call = ExpertsCall(
                 stock,
                 arguments,
-                lambda given: _describe(module, dispatcher, question, given),
-                lambda tokens: look_up(*question._replace(M=tokens)),
+                lambda given: _describe(module, dispatcher, look_up_args, given),
+                lambda tokens: look_up(*look_up_args._replace(M=tokens)),
             )
             if plan := plan_for(call, signature):
                 return plan(call)
@@ -124,12 +127,18 @@ def _routed(
     return launch
 
 
-def _signature(arguments: dict[str, Any], question: _Question) -> tuple[Any, ...]:
+def _signature(arguments: dict[str, Any], look_up_args: _LookUp) -> tuple[Any, ...]:
     """It covers all that `_describe` reads."""
     x, weights, output, get = arguments["A"], arguments["B"], arguments["C"], arguments.get
     return (
         (x.shape, weights.shape, output.shape, x.dtype, weights.dtype, output.dtype),
-        (question.w2_shape, question.dtype, question.M, arguments["top_k"], get("use_fp8_w8a8")),
+        (
+            look_up_args.w2_shape,
+            look_up_args.dtype,
+            look_up_args.M,
+            arguments["top_k"],
+            get("use_fp8_w8a8"),
+        ),
         (get("B_scale") is None, get("B_zp") is None, get("A_is_sorted") or get("C_is_sorted")),
         tuple(get("block_shape") or ()),
         output.get_device(),
@@ -138,13 +147,13 @@ def _signature(arguments: dict[str, Any], question: _Question) -> tuple[Any, ...
 
 
 def _describe(
-    module: ModuleType, dispatcher: Dispatcher, question: _Question, arguments: dict[str, Any]
+    module: ModuleType, dispatcher: Dispatcher, look_up_args: _LookUp, arguments: dict[str, Any]
 ) -> ExpertsSpec:
     x, output, (experts, n, _) = arguments["A"], arguments["C"], arguments["B"].shape
-    weights, table = _weights(arguments), _table(module, question)
+    weights, table = _weights(arguments), _table(module, look_up_args)
     is_plain = (
-        output.shape == (question.M, output.size(1), n)
-        and x.size(0) * arguments["top_k"] == question.M * output.size(1)
+        output.shape == (look_up_args.M, output.size(1), n)
+        and x.size(0) * arguments["top_k"] == look_up_args.M * output.size(1)
         and not (arguments.get("A_is_sorted") or arguments.get("C_is_sorted"))
     )
     return ExpertsSpec(
@@ -155,7 +164,7 @@ def _describe(
         output.size(1),
         n,
         x.size(1),
-        question.M,
+        look_up_args.M,
         group_size=(arguments.get("block_shape") or (0, 0))[1],
         zero_points=arguments.get("B_zp") is not None,
         from_table=table is not None,
@@ -181,12 +190,14 @@ def _weights(arguments: dict[str, Any]) -> str | None:
     return UNQUANTISED if arguments["B_scale"] is None else None
 
 
-def _table(module: ModuleType, question: _Question) -> str | None:
+def _table(module: ModuleType, look_up_args: _LookUp) -> str | None:
     """How the name of the layer's config file starts, if vLLM has found one."""
-    experts, _, width = question.w2_shape
-    width *= 2 if question.dtype == "int4_w4a16" else 1
+    experts, _, width = look_up_args.w2_shape
+    width *= 2 if look_up_args.dtype == "int4_w4a16" else 1
     # The arguments are vLLM's own, so its cache answers and it logs nothing more.
-    found = module.get_moe_configs(experts, width, question.dtype, *question.block_shape or (0, 0))
+    found = module.get_moe_configs(
+        experts, width, look_up_args.dtype, *look_up_args.block_shape or (0, 0)
+    )
     return f"E={experts},N={width}" if found else None
 
 

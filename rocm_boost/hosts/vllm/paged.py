@@ -62,7 +62,7 @@ def _intercept_rocm(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) ->
             *("kv_cache_dtype", "k_scale", "v_scale"),  # They matter only to an 8-bit cache.
         ),
         expected={},
-        vast_keys=_HIP_KERNEL_KEYS,
+        fast_kernel_keys=_HIP_KERNEL_KEYS,
     )
 
 
@@ -124,7 +124,7 @@ def _intercept_triton(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) 
             *("softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"),
         ),
         expected={"causal": True, "q_descale": None},
-        objection=_understated_queries,
+        guard=_understated_queries,
     )
 
 
