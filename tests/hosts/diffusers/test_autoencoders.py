@@ -10,7 +10,7 @@ from diffusers.models import autoencoders
 
 from rocm_boost.state import process
 from tests.hosts import round_trip
-from tests.hosts.autoencoders import AUTOENCODERS, build
+from tests.hosts.diffusers.autoencoders import AUTOENCODERS, build
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Mismatch dtype:UserWarning")]
 

@@ -11,7 +11,7 @@ LAYERS = 5
 
 
 def test_lora_and_offloading_give_the_stock_bits():
-    program = ["-m", "tests.hosts.diffusers_gguf_program"]
+    program = ["-m", "tests.hosts.diffusers.gguf_program"]
     seen = rig.run(program, hosts={"peft": PEFT}, cwd=rig.ROOT).json
     assert seen == {
         "lora": [LAYERS, True, None, []],
