@@ -8,12 +8,11 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import rocm_boost
-from rocm_boost import installed, registry
-from rocm_boost.bench.rows import Row
+from rocm_boost import installed, registry, runtime
 from rocm_boost.hardware.devices import Device
 from rocm_boost.settings import Settings
 
@@ -21,14 +20,12 @@ FORMAT = 1
 _FOLDERS = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|~)?[\\/]+(?:[^\\/\s'"()]+[\\/]+)+""")
 
 
-def build(
-    device: Device, user: Settings, arguments: Sequence[str], found: Sequence[Row]
-) -> dict[str, Any]:
+def build(device: Device, command: str, **findings: Any) -> dict[str, Any]:
     torch = installed.torch_build() or installed.TorchBuild("unknown")
     packages = ("triton", *registry.LIBRARIES)
     return {
         "format": FORMAT,
-        "command": _command(user, arguments),
+        "command": command,
         "device": {
             "name": device.name,
             "kind": _kind(device, torch),
@@ -45,7 +42,7 @@ def build(
             **{package: installed.version(package) for package in packages},
             "aiter": installed.version("aiter") if installed.has_aiter() else None,
         },
-        "results": [_entry(row) for row in found],
+        **_published(findings),
     }
 
 
@@ -55,23 +52,29 @@ def _kind(device: Device, build: installed.TorchBuild) -> str:
     return "amd" if build.hip else "other"
 
 
-def _command(user: Settings, arguments: Sequence[str]) -> str:
+def command(user: Settings, arguments: Sequence[str]) -> str:
     """Spelled from what was understood: the real command line holds paths."""
     values = (f"{p}.{name}={v}" for p, set_ in user.values.items() for name, v in set_.items())
     variables = {"ARCH": user.arch, "SET": ",".join(values)}
+    if "--models" in arguments:  # The examples choose their own patches.
+        everything = runtime.read_settings({"ROCM_BOOST_DISABLE": "all"}).disabled
+        disabled = "all" if user.disabled >= everything else ",".join(sorted(user.disabled))
+        variables |= {"DISABLE": disabled, "ENABLE": ",".join(sorted(user.enabled))}
     words = [f"ROCM_BOOST_{name}={text}" for name, text in variables.items() if text]
     return shlex.join([*words, "rocm-boost", "bench", *arguments])
 
 
-def _entry(row: Row) -> dict[str, Any]:
-    entry: dict[str, Any] = _rounded(dataclasses.asdict(row))
-    return {**entry, "reason": row.reason and _without_folders(row.reason)}
-
-
-def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+def _published(value: Any, key: str = "") -> Any:
+    """As plain data, with figures rounded and no folder in a reason."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {name: _published(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_published(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.4g}")
+    return _without_folders(value) if key == "reason" and value else value
 
 
 def _without_folders(text: str) -> str:

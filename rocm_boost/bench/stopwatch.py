@@ -1,4 +1,7 @@
-"""Times several ways of making one call on a GPU, interleaved so that drift hits all alike."""
+"""Times several ways of making one call on a GPU, interleaved so that drift hits all alike.
+
+torch is imported inside functions, since `bench --models` sums up its samples without it.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,6 @@ import statistics
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple
-
-import torch
 
 from rocm_boost.bench import workbench
 from rocm_boost.hardware.devices import Device
@@ -48,7 +49,7 @@ def interleave(
                     samples[name].append(_warm_sample(call, device, samples[name]))
         if laps >= MIN_LAPS and timer.clock() - start > SECONDS:
             break
-    return {name: _summary(found) for name, found in samples.items()}
+    return {name: summary(found) for name, found in samples.items()}
 
 
 def _warm_sample(call: Callable[[], object], device: Device, earlier: list[float]) -> float:
@@ -60,13 +61,15 @@ def _warm_sample(call: Callable[[], object], device: Device, earlier: list[float
     return timer.sample(call, device, repeats).seconds
 
 
-def _summary(samples: list[float]) -> Time:
+def summary(samples: list[float]) -> Time:
     median = statistics.median(samples)
     return Time(median * 1e3, (max(samples) - min(samples)) / (2 * median))
 
 
 def peak_mib(call: Callable[[], object], device: Device) -> float:
     """The memory that one call takes beyond what is allocated already."""
+    import torch
+
     before = torch.cuda.memory_allocated(device.index)
     torch.cuda.reset_peak_memory_stats(device.index)
     call()
@@ -76,6 +79,7 @@ def peak_mib(call: Callable[[], object], device: Device) -> float:
 @functools.cache
 def float64_slowdown(device: Device) -> float:
     """How many times longer this GPU takes over float64 than over 16 bits."""
+    import torch
 
     def seconds(dtype: torch.dtype) -> float:
         square = torch.ones(

@@ -1,4 +1,4 @@
-"""The `bench` document as a page of 80 columns."""
+"""The `bench` document of a GPU, as a page of 80 columns."""
 
 from __future__ import annotations
 
@@ -12,46 +12,47 @@ from rocm_boost.console import WIDTH, wrap
 Entry = Mapping[str, Any]
 
 _COLUMNS = {"ms": 10, "spread": 8, "ratio": 8, "peak MiB": 10, "error": 9, "difference": 12}
-_UNTIMED_COLUMNS = ("error", "difference")
 _LABEL_WIDTH = WIDTH - sum(_COLUMNS.values())
+NOT_AMD = "This is not an AMD GPU, so these are not AMD figures."
 
 
 def render(document: Entry) -> str:
-    columns = _UNTIMED_COLUMNS if document["device"]["kind"] == "cpu" else tuple(_COLUMNS)
     lines = [*_heading(document)]
     for patch, group in itertools.groupby(document["results"], lambda entry: entry["patch"]):
         entries = list(group)
         has_figures = any(map(_has_figures, entries))
-        lines += ["", _line(patch, {name: name for name in columns} if has_figures else {})]
+        lines += ["", _line(patch, {name: name for name in _COLUMNS} if has_figures else {})]
         for entry in entries:
-            lines += _example(entry, columns)
+            lines += _example(entry)
     return "\n".join([*lines, "", *_footing(document)])
+
+
+def card(device: Entry) -> str:
+    simulated = device["simulated_arch"] and f"simulating {device['simulated_arch']}"
+    return ", ".join(filter(None, (device["name"], device["arch"], simulated)))
 
 
 def _heading(document: Entry) -> Iterator[str]:
     device, versions = document["device"], dict(document["versions"])
-    simulated = device["simulated_arch"] and f"simulating {device['simulated_arch']}"
-    yield ", ".join(filter(None, (device["name"], device["arch"], simulated)))
+    yield card(device)
     system = [versions.pop("os"), versions.pop("platform")]
     # The wrapping must not part a name from its version.
     packages = [f"{name}\0{found}" for name, found in versions.items() if found]
     yield from (line.replace("\0", " ") for line in wrap(", ".join(system + packages)))
-    if device["kind"] == "cpu":
-        yield "No GPU: outputs are checked at small sizes, and no speed is claimed."
-    elif device["kind"] != "amd":
-        yield "This is not an AMD GPU, so these are not AMD figures."
+    if device["kind"] != "amd":
+        yield NOT_AMD
 
 
-def _example(entry: Entry, columns: tuple[str, ...]) -> Iterator[str]:
+def _example(entry: Entry) -> Iterator[str]:
     if entry["example"]:
         default = f" (by default: {entry['default']})" if entry["default"] else ""
         yield from wrap(entry["example"] + default, "  ")
     if _has_figures(entry):
-        both = {"ratio": _text(entry["ratio"], "{:.2f}x")}
-        both["difference"] = _text(entry["difference"], "{:.1e}")
+        both = {"ratio": text(entry["ratio"], "{:.2f}x")}
+        both["difference"] = text(entry["difference"], "{:.1e}")
         for side, extra in (("stock", {}), ("boosted", both)):
             cells = _cells(entry[side]) | extra
-            yield _line(f"    {side}", {name: cells.get(name, "") for name in columns})
+            yield _line(f"    {side}", {name: cells.get(name, "") for name in _COLUMNS})
     if entry["sdpa_ms"] and entry["ratio"]:
         name, ms = min(entry["sdpa_ms"].items(), key=lambda backend: backend[1])
         ratio = f"{ms / entry['boosted']['ms']:.2f}x"
@@ -68,10 +69,10 @@ def _has_figures(entry: Entry) -> bool:
 
 def _cells(side: Entry) -> dict[str, str]:
     return {
-        "ms": _text(side["ms"], "{:.3f}"),
-        "spread": _text(side["spread"], "{:.1%}"),
-        "peak MiB": _text(side["peak_mib"], "{:,.0f}"),
-        "error": _text(side["error"], "{:.1e}"),
+        "ms": text(side["ms"], "{:.3f}"),
+        "spread": text(side["spread"], "{:.1%}"),
+        "peak MiB": text(side["peak_mib"], "{:,.0f}"),
+        "error": text(side["error"], "{:.1e}"),
     }
 
 
@@ -87,10 +88,10 @@ def _footing(document: Entry) -> Iterator[str]:
     yield ", ".join(f"{outcomes.count(name)} {name}" for name in dict.fromkeys(outcomes))
 
 
-def _text(number: float | None, form: str) -> str:
+def text(number: float | None, form: str) -> str:
     return "-" if number is None else form.format(number)
 
 
 def _line(label: str, cells: Mapping[str, str]) -> str:
-    figures = "".join(text.rjust(_COLUMNS[name]) for name, text in cells.items())
+    figures = "".join(cell.rjust(_COLUMNS[name]) for name, cell in cells.items())
     return (label.ljust(_LABEL_WIDTH) + figures).rstrip()

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from rocm_boost import cli, registry
-from rocm_boost.bench import comparison, stopwatch, workloads
+from rocm_boost.bench import comparison, stopwatch, verdict, workloads
 from rocm_boost.bench.workloads import Job
 from rocm_boost.bench.workloads import diffusers as builders
 from rocm_boost.cli import bench
@@ -114,7 +114,36 @@ def test_every_example_runs_on_a_cpu_through_its_host():
     assert all(0 < entry["boosted"]["error"] < 0.02 for entry in ran)
     assert {(e["ratio"], e["stock"]["ms"], e["boosted"]["ms"]) for e in results} == {(None,) * 3}
     assert document["device"]["kind"] == "cpu"
-    assert f"[{len(results)}/{len(results)}]" in done.stderr
+    assert len(done.stderr.splitlines()) == 1, "neither progress nor the hosts' logs fill a pipe"
+    assert len(verdict.render(document).splitlines()) <= 6
+
+
+@pytest.mark.skipif(rig.has_gpu(), reason="needs a machine without a GPU")
+def test_a_cpu_gets_a_short_verdict(command, two_examples, monkeypatch):
+    right, untimed, next_step = command().splitlines()
+    assert "2 of 2" in right
+    assert "Nothing was timed" in untimed
+    assert "bench --models" in next_step
+    assert "compiler's chatter" not in command.stderr
+
+    script.after = lambda way, output: output * 2 if way == "boosted" else output
+    right, cause, _, next_step = command(code=1).splitlines()
+    assert "0 of 2" in right
+    assert "2 wrong (chunking): the boosted output is not" in cause
+    assert "report" in next_step
+
+    monkeypatch.setenv("ROCM_BOOST_LOG", "info")
+    command(code=1)
+    assert "compiler's chatter" in command.stderr
+
+
+def test_a_verdict_gives_every_fault_but_few_other_causes():
+    def entries(outcome):
+        return [{"patch": "gemm", "outcome": outcome, "reason": f"cause {n}"} for n in range(9)]
+
+    page = verdict.render({"results": entries("skipped") + entries("failed")})
+    assert (page.count("1 failed"), page.count("1 skipped")) == (9, 4)
+    assert "--json gives: 5" in page
 
 
 def test_times_ratio_memory_and_sdpa_backends(command, gpu):
@@ -128,6 +157,7 @@ def test_times_ratio_memory_and_sdpa_backends(command, gpu):
     assert document["device"]["arch"] == "gfx1201"
     assert set(gpu.synchronized) == {1}
     assert "chatter" in command.stderr
+    assert "[2/2] chunking: second" in command.stderr
     switches = sum(a != b for a, b in zip(script.order, script.order[1:], strict=False))
     assert switches > 2 * 6 * stopwatch.MAX_LAPS
 
