@@ -32,6 +32,8 @@ def read(paths: list[Path]) -> Machines:
     for path in paths:
         try:
             document = json.loads(path.read_bytes())
+            if "models" in document:
+                raise SystemExit(f"{path} is from `bench --models`, which has no chart")
             timed = [entry for entry in document["results"] if entry["ratio"]]
             name = machine_name(document)
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -23,7 +23,7 @@ from interleaved import DEVICE, Measurement, hardware, measure
 from torch import Tensor
 
 from rocm_boost import runtime, settings
-from rocm_boost.bench.workloads.diffusers_gguf import random_layer
+from rocm_boost.bench.models import flux
 from rocm_boost.bench.workloads.inputs import Inputs
 from rocm_boost.patches import PATCHES
 from rocm_boost.state import process
@@ -49,28 +49,10 @@ TOLERANCE = 3e-2
 def build_model(blocks: list[int], heads: int, quantised: str | None) -> Any:
     """Linear layers whose names start with `quantised` are in Q4_K, if they hold whole blocks."""
     inputs = Inputs(DEVICE, torch.bfloat16)
-    with torch.device("meta"):
-        model = diffusers.FluxTransformer2DModel(
-            num_layers=blocks[0], num_single_layers=blocks[1], num_attention_heads=heads
-        )
-    model = inputs.with_weights(model)
-    for name, layer in list(model.named_modules()):
-        is_chosen = quantised is not None and name.startswith(quantised)
-        if is_chosen and isinstance(layer, torch.nn.Linear) and layer.in_features % 256 == 0:
-            model.set_submodule(name, random_layer(inputs, *layer.weight.shape, "Q4_K"))
+    model = flux.transformer(inputs, blocks, heads)
+    if quantised is not None:
+        flux.quantise(model, inputs, "Q4_K", quantised)
     return model
-
-
-def build_arguments(side: int, text: int) -> dict[str, Tensor]:
-    inputs, place = Inputs(DEVICE, torch.bfloat16), torch.arange(side * side, device=DEVICE)
-    return {
-        "hidden_states": inputs.normal(1, side * side, 64),
-        "encoder_hidden_states": inputs.normal(1, text, 4096),
-        "pooled_projections": inputs.normal(1, 768),
-        "timestep": torch.tensor([0.5], device=DEVICE),
-        "img_ids": torch.stack([0 * place, place // side, place % side], 1).bfloat16(),
-        "txt_ids": torch.zeros(text, 3, device=DEVICE, dtype=torch.bfloat16),
-    }
 
 
 def compare(
@@ -129,7 +111,7 @@ def main() -> int:
     build = functools.partial(build_model, options.blocks, shape["heads"])
     models = {"bf16": build(None), "Q4_K": build(shape["quantised"])}
     with tempfile.TemporaryDirectory() as home:
-        arguments = build_arguments(shape["side"], shape["text"])
+        arguments = flux.arguments(Inputs(DEVICE, torch.bfloat16), shape["side"], shape["text"])
         results = compare(models, arguments, variables | {"ROCM_BOOST_HOME": home})
     passed = [agrees(name, results) for name in results]
     if DEVICE == "cuda" and all(passed):

@@ -14,7 +14,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,8 +38,8 @@ ROWS = {
     "wan-8-gib": Row("wan", "bfloat16", "im2col", gib=8),
     "qwen-image": Row("qwen-image", "bfloat16", "library"),
 }
-LATENTS = {"wan": (3, 60, 104), "qwen-image": (1, 128, 128)}
-"""9 frames of 480x832, and one of 1024x1024."""
+SIZES = {"wan": (9, 480, 832), "qwen-image": (1, 1024, 1024)}
+"""Frames, height and width."""
 TOLERANCE = {"bfloat16": 5e-2, "float32": 5e-3}
 """Relative, over the whole output, after some thirty convolutions."""
 
@@ -50,14 +49,11 @@ def build_decode(row: Row, *, small: bool) -> Callable[[], Any]:
     import torch
     from interleaved import DEVICE
 
-    torch.manual_seed(0)
+    from rocm_boost.bench.models import wan
+
     kind = diffusers.AutoencoderKLWan if row.model == "wan" else diffusers.AutoencoderKLQwenImage
-    frames, *size = LATENTS[row.model]
-    with torch.device(DEVICE):
-        # Not the model's own `to`, which warns.
-        model = torch.nn.Module.to(kind(base_dim=8 if small else 96), getattr(torch, row.dtype))
-        latents = torch.randn(1, 16, frames, *((4, 4) if small else size)).to(model.dtype)
-    return lambda: model.decode(latents).sample
+    size = (SIZES[row.model][0], 32, 32) if small else SIZES[row.model]
+    return wan.decoder(kind, DEVICE, getattr(torch, row.dtype), size, 8 if small else wan.CHANNELS)
 
 
 def im2col_for_conv3d() -> object:
@@ -80,6 +76,7 @@ def run_row(name: str, lock: str, *, small: bool) -> bool:
     from interleaved import DEVICE, hardware, measure
 
     from rocm_boost import runtime
+    from rocm_boost.tuning import timer
 
     torch.set_grad_enabled(False)
     torch.backends.cudnn.enabled = row.stock != "im2col"
@@ -88,9 +85,9 @@ def run_row(name: str, lock: str, *, small: bool) -> bool:
     if row.gib and DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(row.gib * 2**30 / torch.cuda.mem_get_info()[1])
     with filelock.FileLock(lock):  # The processes load side by side, and measure in turns.
-        start = time.perf_counter()
+        start = timer.clock()
         decode().cpu()
-        first = time.perf_counter() - start
+        first = timer.clock() - start
         ways = {
             "stock": lambda: runtime.using(runtime.STOPPED),
             "boosted": lambda: runtime.using(runtime.read_settings()),

@@ -51,7 +51,8 @@ CHANGES: dict[str, Callable[[], None]] = {
 def generate(model: str, stand_ins: bool) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
-    from benchmarks.engine.worker import FEW_SEQUENCES, engine_options
+    from benchmarks.engine.worker import engine_options
+    from rocm_boost.bench.models.llama import FEW_SEQUENCES
 
     options = engine_options(None, FEW_SEQUENCES, stand_ins, jit_warm_up=False)
     options["compilation_config"]["cudagraph_capture_sizes"] = [4]

@@ -19,6 +19,7 @@ from benchmarks.awq import stand_ins
 from vllm import LLM
 
 from benchmarks.engine import worker
+from rocm_boost.bench.models import llama
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 PROMPT, NEW_TOKENS = 1920, 128
@@ -28,10 +29,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--sequences", type=int, default=worker.FEW_SEQUENCES, help="max_num_seqs")
+    parser.add_argument("--sequences", type=int, default=llama.FEW_SEQUENCES, help="max_num_seqs")
     sequences = parser.parse_args().sequences
     options = worker.engine_options(None, sequences, stand_ins.IN_USE, jit_warm_up=False)
-    model = worker.LLAMA_3_2_1B | {"torch_dtype": "float16", "quantization_config": AWQ}
+    model = llama.CONFIG | {"torch_dtype": "float16", "quantization_config": AWQ}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model), encoding="utf-8")
         began = time.perf_counter()

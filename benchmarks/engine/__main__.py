@@ -24,8 +24,8 @@ from pathlib import Path
 import rocm_boost
 from benchmarks.engine import report, schedule
 from benchmarks.engine.engines import TUNED_CARDS, Engine, engines_for, variables_for
-from benchmarks.engine.worker import FEW_SEQUENCES
 from rocm_boost import installed
+from rocm_boost.bench.models.llama import FEW_SEQUENCES
 
 
 def choose(engines: list[Engine], patterns: list[str]) -> list[Engine]:

@@ -10,50 +10,29 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-LLAMA_3_2_1B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "torch_dtype": "bfloat16",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "vocab_size": 128256,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
-}
-FEW_SEQUENCES = 8
+from rocm_boost.bench.models import llama
+from rocm_boost.tuning import timer
 
 
 def engine_options(
     backend: str | None, sequences: int, stand_ins: bool, *, jit_warm_up: bool = True
 ) -> dict[str, Any]:
-    compilation: dict[str, Any] = {}
-    kernel_config: dict[str, Any] = {"enable_jit_warmup": jit_warm_up}
-    options = {
-        "load_format": "dummy",
-        "skip_tokenizer_init": True,
-        "max_model_len": 33000,
-        "max_num_seqs": sequences,
-        # Ten engines share the card. The share is only checked against its free memory.
-        "kv_cache_memory_bytes": 2 * 2**30,
-        "gpu_memory_utilization": 0.05,
-        "enable_prefix_caching": False,
-        "compilation_config": compilation,
-        "kernel_config": kernel_config,
-    }
-    if sequences == FEW_SEQUENCES:
-        compilation["cudagraph_capture_sizes"] = [1, 2, 4, 8]
+    options = llama.engine_options(33000, 2 * 2**30, sequences)
+    options["kernel_config"] = {"enable_jit_warmup": jit_warm_up}
     if backend:
         options["attention_backend"] = backend
-    if stand_ins:  # These would call vLLM's compiled ops.
-        compilation["custom_ops"] = ["none"]
-        compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
-        norms = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
-        kernel_config["ir_op_priority"] = norms
-    return options
+    return without_compiled_ops(options) if stand_ins else options
+
+
+def without_compiled_ops(options: dict[str, Any]) -> dict[str, Any]:
+    """The stand-ins have none of the ops that vLLM would call for norms and activations."""
+    passes = {"fuse_norm_quant": False, "fuse_act_quant": False}
+    norms = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
+    changes = {
+        "compilation_config": {"custom_ops": ["none"], "pass_config": passes},
+        "kernel_config": {"ir_op_priority": norms},
+    }
+    return options | {name: options.get(name, {}) | more for name, more in changes.items()}
 
 
 class StartUp:
@@ -61,14 +40,14 @@ class StartUp:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.began = time.perf_counter()
+        self.began = timer.clock()
 
     def end_phase(self, name: str, **more: Any) -> None:
-        self.connection.send({name: time.perf_counter() - self.began, **more})
+        self.connection.send({name: timer.clock() - self.began, **more})
 
     def wait_for_turn(self) -> None:
         self.connection.recv()
-        self.began = time.perf_counter()
+        self.began = timer.clock()
 
 
 def start(connection: Connection, model: Path, **choices: Any) -> Any:
@@ -86,9 +65,9 @@ def start(connection: Connection, model: Path, **choices: Any) -> Any:
 
     def timed(capture_model: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter()
+            began = timer.clock()
             result = capture_model(*args, **kwargs)
-            capture["capture"] += time.perf_counter() - began
+            capture["capture"] += timer.clock() - began
             return result
 
         return run
@@ -102,7 +81,7 @@ def start(connection: Connection, model: Path, **choices: Any) -> Any:
 
     gpu_worker.kernel_warmup = compile_kernels_and_wait
     model.mkdir(exist_ok=True)
-    (model / "config.json").write_text(json.dumps(LLAMA_3_2_1B), encoding="utf-8")
+    (model / "config.json").write_text(json.dumps(llama.CONFIG), encoding="utf-8")
     llm = LLM(str(model), **engine_options(stand_ins=stand_ins.IN_USE, **choices))
     start_up.end_phase("warm_up", **capture, trials=trial_seconds())
     return llm.llm_engine
@@ -122,17 +101,16 @@ def request(engine: Any, context: int, new_tokens: int) -> dict[str, float]:
     import torch
     from vllm import SamplingParams
 
-    seeded = torch.Generator().manual_seed(context)
-    prompt = {"prompt_token_ids": torch.randint(5, 100_000, (context,), generator=seeded).tolist()}
+    prompt = llama.prompt(context)
     sampling = SamplingParams(
         max_tokens=new_tokens, temperature=0, ignore_eos=True, detokenize=False
     )
-    outputs, arrivals, spent, began = [], [], trial_seconds(), time.perf_counter()
+    outputs, arrivals, spent, began = [], [], trial_seconds(), timer.clock()
     engine.add_request(str(time.time_ns()), prompt, sampling)
     while not (outputs and outputs[-1].finished):
         for output in engine.engine_core.get_output().outputs:
             outputs.append(output)
-            arrivals += [time.perf_counter()] * len(output.new_token_ids)
+            arrivals += [timer.clock()] * len(output.new_token_ids)
     engine.output_processor.process_outputs(outputs)
     if len(arrivals) != new_tokens:
         raise RuntimeError(f"expected {new_tokens} tokens, got {len(arrivals)}")
