@@ -28,6 +28,8 @@ class Verdict(NamedTuple):
     predicted: bool = False
     """It was read from the installed files, and not seen in this process."""
     lost_its_trials: bool = False
+    is_bypassed: bool = False
+    """The host's defaults send no calls to its site."""
 
     @property
     def text(self) -> str:

@@ -33,7 +33,10 @@ def test_lists_take_any_separator_case_and_quotes(names, separator, spell, quote
 @pytest.mark.parametrize("word", ["all", "1", "True", "yes", '"on"'])
 def test_a_yes_disables_everything(word):
     chosen = read(disable=word, enable="gemm")
-    assert (chosen.disabled, chosen.enabled) == ({*NAMES, "trial"} - {"worker-settings"}, set())
+    assert (chosen.disabled, chosen.enabled) == (
+        {*NAMES, "trial", "runs"} - {"worker-settings"},
+        set(),
+    )
 
 
 @pytest.mark.parametrize("word", ["", " ", '""', "0", "FALSE", "no", "off"])
@@ -48,7 +51,7 @@ def test_a_site_can_be_disabled_but_not_enabled(site):
 
 
 def test_what_passes_all_on_to_workers_goes_off_only_by_name():
-    assert read(disable="all,worker-settings").disabled == {*NAMES, "trial"}
+    assert read(disable="all,worker-settings").disabled == {*NAMES, "trial", "runs"}
 
 
 def test_empty_variables_count_as_unset():
@@ -165,7 +168,7 @@ NUMBERS = st.integers().map(str) | st.floats().map(str) | st.text()
 
 @given(st.dictionaries(st.sampled_from(VARIABLES), st.text()), st.sampled_from(KEYS), NUMBERS)
 def test_no_text_raises_or_yields_an_invalid_value(variables, key, number):
-    assert read(**variables).disabled <= {*NAMES, "trial", *runtime.SCHEMA.sites}
+    assert read(**variables).disabled <= {*NAMES, "trial", "runs", *runtime.SCHEMA.sites}
     name, _, parameter = key.partition(".")
     value = read(set=f"{key}={number}").set_for(name).get(parameter)
     known = next(p for p in runtime.SCHEMA.parameters[name] if p.name == parameter)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rocm_boost import log
 from rocm_boost.dispatch.call import Call, Spec
 from rocm_boost.dispatch.decision import Decision, PatchKind
-from rocm_boost.dispatch.patch import SUPPORT, Patch
+from rocm_boost.dispatch.patch import Patch
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
 from rocm_boost.dispatch.site import Host, Site
 from rocm_boost.dispatch.stored import StoredResults
@@ -123,9 +123,10 @@ class Dispatcher:
 
     def decline_all(self, reason: str) -> None:
         """For calls that no patch could take. The reason serves as their signature."""
-        self.declined.add(reason)
-        for each in self.patches:
-            each.decline(Why.UNSUPPORTED, reason)
+        if reason not in self.declined:
+            self.declined.add(reason)
+            for each in self.patches:
+                each.decline(Why.UNSUPPORTED, reason)
 
     def forget_plans(self) -> None:
         self.plans.clear()
@@ -248,41 +249,10 @@ class Dispatcher:
             and (each.is_enabled or not archs or archs & each.gate)
         ]
 
-    # For the wrapper of a load-time change.
-
     @property
     def is_active(self) -> bool:
         """A wrapper can outlive its kill switch, under someone else's or in a cached graph."""
         return process.is_running and not self.is_switched_off
-
-    def is_needed_on(self, find_card: Callable[[], Device | None]) -> bool:
-        """`is_active`, for a patch with a gate. `find_card` gives None if the card is not known."""
-        patch, site = self._owner, self.site.name
-        if not self.is_active or patch.gate is None or patch.name in process.settings.enabled:
-            return self.is_active
-        try:
-            arch = card.arch if (card := find_card()) else None
-        except Exception as error:
-            cause = process.tally(patch.name, site).failure = signals.our_failure(error)
-            message = "%s failed at %s (%s). The stock code runs instead"
-            log.warn_once(("failed", patch.name), message, patch.name, site, cause)
-            return False
-        if arch not in patch.gate:
-            message = "%s declined at %s: %s is not known to need it"
-            log.debug_once((patch.name, arch), message, patch.name, site, arch or "this card")
-        return arch in patch.gate
-
-    @property
-    def _owner(self) -> Patch:
-        assert isinstance(self.site.serves, Patch)
-        return self.site.serves
-
-    def count_use(self) -> None:
-        name = self._owner.name
-        process.tally(name, self.site.name).calls += 1
-        if self._owner.kind != SUPPORT:
-            process.note_activity()
-        log.info_once(name, "%s took effect at %s", name, self.site.name)
 
 
 def _describe(call: Call) -> Spec:

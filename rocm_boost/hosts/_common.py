@@ -1,4 +1,4 @@
-"""Sites and advice that several hosts share."""
+"""Sites that several hosts share."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from rocm_boost import installed
 from rocm_boost.calls.sdpa.spec import SdpaSpec
+from rocm_boost.dispatch import load_time
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site, no_objection
 from rocm_boost.patches import graph_warm_up
 from rocm_boost.patching.swaps import Factory, Swaps
 from rocm_boost.state import process
 from rocm_boost.tuning import conditions
-from rocm_boost.verdicts import Advice
 
 # Hundreds of modules are searched for it, and only plain text is found quickly.
 _CALLS_SDPA = r"scaled_dot_product_attention\("
@@ -98,15 +97,5 @@ def while_active(
 ) -> contextlib.AbstractContextManager[object]:
     if not dispatcher.is_active:
         return contextlib.nullcontext()
-    dispatcher.count_use()
+    load_time.count_use(dispatcher)
     return ours()
-
-
-def wrong_aiter(archs: set[str]) -> Iterator[Advice]:
-    """For a host that imports aiter wherever it finds one."""
-    if archs and installed.folder("aiter") and not installed.has_aiter():
-        yield Advice(
-            "wrong-aiter",
-            "The installed `aiter` is PyPI's unrelated asyncio library, not AMD's.",
-            "Run `pip uninstall aiter`. AMD's package is amd-aiter.",
-        )

@@ -15,7 +15,7 @@ from rocm_boost.tuning.results import STOCK, Result, Stack
 def holding_for(gpus: Sequence[Device]) -> list[Result]:
     """The stored results that hold for these GPUs and the software installed now."""
     stored = store.current().all().values()
-    named = {result.key.stack.host.partition(" ")[0] for result in stored}
+    named = {result.key.stack.host_name for result in stored}
     releases = [host.release() for host in HOSTS if host.name in named]
     stacks = {Stack.of(gpu, release) for gpu in gpus for release in releases}
     return [result for result in stored if result.key.stack in stacks]
@@ -53,6 +53,7 @@ def _entry(result: Result, is_left_behind: bool) -> dict[str, Any]:
         "site": result.key.site,
         "shape": result.key.label,
         "choice": None if result.choice is None else str(result.choice),
+        "patch": result.choice.patch if result.choice and result.choice != STOCK else None,
         "speedup": round(before / after, 2) if before and after else None,
         "final": not result.is_open,
         "crashed": [str(t.candidate) for t in result.timings if t.outcome == results.CRASHED],

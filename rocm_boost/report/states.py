@@ -23,10 +23,6 @@ from rocm_boost.verdicts import State, Verdict, Why
 _ORDER = list(State)
 
 
-class _Bypassed(Verdict):
-    """That of a site to which the host's defaults send no calls."""
-
-
 def describe(
     patch: Patch, gpus: Sequence[Device], idle: str | None = None, stopped: Verdict | None = None
 ) -> dict[str, Any]:
@@ -51,19 +47,21 @@ def describe(
             named = "it" if patch.name in process.settings.disabled else name
             sites[name] = stopped or Verdict(State.DISABLED, f"ROCM_BOOST_DISABLE names {named}")
     verdict = _most_active(sites.values() or [Verdict(State.UNSUPPORTED, "no host has its site")])
-    reason = verdict.text
+    told = verdict
     if verdict.state is State.TRIAL:  # Other sites still await their trials.
-        reason = next((v.text for v in sites.values() if v.lost_its_trials), reason)
+        told = next((each for each in sites.values() if each.lost_its_trials), verdict)
     missing = [site.host for site in places if not installed.folder(site.host)]
     if verdict.state is State.UNSUPPORTED and missing and len(missing) == len(sites):
         *others, last = ["torch"] if "torch" in missing else dict.fromkeys(missing)
-        reason = f"needs {', '.join(others)} or {last}" if others else f"needs {last}"
+        needed = f"{', '.join(others)} or {last}" if others else last
+        told = Verdict(verdict.state, f"needs {needed}")
     return {
         "name": patch.name,
         "summary": patch.summary,
         "kind": patch.kind_on(gpus),
         "state": verdict.state.value,
-        "reason": reason,
+        "reason": told.text,
+        "predicted": told.predicted,
         "calls": process.calls(patch.name),
         "kill_switch": f"ROCM_BOOST_DISABLE={patch.name}",
         "sites": [
@@ -87,9 +85,7 @@ def _guarded(function: Callable[..., Verdict], *args: Any) -> Verdict:
 
 def _most_active(verdicts: Iterable[Verdict]) -> Verdict:
     # Between equals, a site in use says more than another, and what was seen than a prediction.
-    return min(
-        verdicts, key=lambda v: (_ORDER.index(v.state), isinstance(v, _Bypassed), v.predicted)
-    )
+    return min(verdicts, key=lambda v: (_ORDER.index(v.state), v.is_bypassed, v.predicted))
 
 
 def _variable(
@@ -148,7 +144,7 @@ def _if_reached(site: Site, gpu: Device, verdict: Verdict) -> Verdict:
     """A patch is off where the host's defaults send no calls, and `tune` would not change that."""
     keeps_its_reason = verdict.lost_its_trials or verdict.state is State.UPSTREAM
     cause = not keeps_its_reason and gpu.arch and site.bypassed(gpu.arch)
-    return _Bypassed(State.OFF, cause) if cause else verdict
+    return Verdict(State.OFF, cause, is_bypassed=True) if cause else verdict
 
 
 def _at_load_time(patch: Patch, gpu: Device) -> Verdict:

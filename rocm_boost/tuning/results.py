@@ -76,6 +76,10 @@ class Stack:
             KERNEL_VERSION,
         )
 
+    @property
+    def host_name(self) -> str:
+        return self.host.partition(" ")[0]
+
 
 class Key(NamedTuple):
     stack: Stack

@@ -43,7 +43,7 @@ def words(text):
 def test_it_fits_one_screen_with_twice_the_patches(installation, a_day_of_runs, show):
     installation.uninstall("sglang")  # It would add a tip.
     report = status_on("gfx1151")
-    report["measured"]["results"] = [{"choice": "gguf", "speedup": 17.0}] * 100
+    report["measured"]["results"] = [{"choice": "gguf", "patch": "gguf", "speedup": 17.0}] * 100
     lines = show({**report, "patches": report["patches"] * 2}).splitlines()
     assert "Measured  100 shape classes, 100 boosted, up to 17.0x for one call" in lines
     assert len(lines) <= SCREEN
@@ -55,7 +55,7 @@ def test_the_last_run_comes_first_and_its_saving_is_called_an_estimate(
 ):
     report = status_on("gfx1151")
     text, full = show(report), show(report, in_full=True)
-    headline = text.splitlines()[2]
+    headline = text.splitlines()[1]
     assert headline.startswith("Last run  app7.py (")
     assert headline.endswith("saved an estimated 42 s")
     for part in ("FAILED: conv3d", "Repaired by wide-heads (4 calls)", "uncounted graph replays"):
@@ -81,7 +81,7 @@ def test_without_torch_it_says_what_is_missing_and_the_next_step(installation, s
         monkeypatch.delitem(sys.modules, "torch")
         report = rocm_boost.status()
     text = show(report)
-    assert "because torch is not installed" in text.splitlines()[2]
+    assert "because torch is not installed" in text.splitlines()[1]
     assert "Next Install a ROCm build of torch" in words(text)
     assert "gfx1100 (RDNA 3)" in text
     assert "unsupported" not in text
@@ -90,7 +90,7 @@ def test_without_torch_it_says_what_is_missing_and_the_next_step(installation, s
 def test_a_warning_comes_first_and_is_not_said_twice(installation, show):
     installation.driver_lists("gfx1100")
     lines = show(rocm_boost.status()).splitlines()
-    assert [line.split()[0] for line in lines[2:4]] == ["Idle", "Warning"]
+    assert [line.split()[0] for line in lines[1:3]] == ["Idle", "Warning"]
 
 
 def test_the_docs_list_every_key_of_a_run(a_day_of_runs):

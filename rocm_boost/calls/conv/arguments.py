@@ -32,14 +32,12 @@ def route(
     if eager.thread.is_in_decided_call or torch._C._is_tracing():
         return stock()
     if groups != 1:
-        if _GROUPED not in dispatcher.declined:
-            dispatcher.decline_all(_GROUPED)
+        dispatcher.decline_all(_GROUPED)
         return stock()
     is_dense = (x.is_cuda or x.is_cpu) and _is_strided(x) and _is_strided(weight)
     geometry = geometry_of(weight.shape[2:], stride, padding, dilation) if is_dense else None
     if geometry is None:
-        if _NO_GEOMETRY not in dispatcher.declined:
-            dispatcher.decline_all(_NO_GEOMETRY)
+        dispatcher.decline_all(_NO_GEOMETRY)
         return stock()
     restriction = context.restriction(x, weight, bias)
     if x.ndim != 4:

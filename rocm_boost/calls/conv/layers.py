@@ -62,8 +62,7 @@ def route_at(dispatcher: Dispatcher) -> Callable[..., Tensor]:
                 return stock()
             return call.stock(torch_kernel.TORCHS_FUNCTION)  # `stock` would be decided twice.
         if restriction := context.restriction(x, call.weight, call.bias, cached):
-            if restriction not in dispatcher.declined:
-                dispatcher.decline_all(restriction)
+            dispatcher.decline_all(restriction)
             return stock()
         if not (dispatcher.is_active and (x.is_cuda or x.is_cpu)):
             return stock()

@@ -29,8 +29,7 @@ def eager_route(dispatcher: Dispatcher, hosts_path: HostsPath, *, for_graph: boo
                 if outline in declined:
                     return None
             if restriction := restriction_of(x, weight, bias):
-                if restriction not in declined:
-                    dispatcher.decline_all(restriction)
+                dispatcher.decline_all(restriction)
                 return None
             signature = (
                 outline,

@@ -23,11 +23,7 @@ _LAZY = "a tensor is a conjugated or negated view"
 
 
 def eager_route(stock: Callable[..., Tensor], dispatcher: Dispatcher) -> Route:
-    declined, plan_for, restriction_of = (
-        dispatcher.declined,
-        dispatcher.plan_for,
-        context.restriction,
-    )
+    plan_for, restriction_of = dispatcher.plan_for, context.restriction
 
     @functools.lru_cache(64)
     def form_for(
@@ -49,8 +45,7 @@ def eager_route(stock: Callable[..., Tensor], dispatcher: Dispatcher) -> Route:
                 or form_for(args, tuple(kwargs.items()), x.dtype, cos.ndim, sin is None)
             )
             if isinstance(form, str):
-                if form not in declined:
-                    dispatcher.decline_all(form)
+                dispatcher.decline_all(form)
                 return None
             signature = (form, *map(context.layout, (x, cos, sin)), is_replayed())
         except (AttributeError, RuntimeError, TypeError, ValueError):

@@ -65,8 +65,7 @@ class Router:
         try:
             decoder = context.restriction(data) or self.decoder(quant_type)
             if isinstance(decoder, str):
-                if decoder not in dispatcher.declined:
-                    dispatcher.decline_all(decoder)
+                dispatcher.decline_all(decoder)
                 return None
             layout = (data.shape, data.is_contiguous(), data.storage_offset() % 4, data.dtype)
             signature = (decoder.quant_type, layout, data.device, dtype, is_replayed())

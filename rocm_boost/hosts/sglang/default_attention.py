@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from rocm_boost.dispatch import load_time
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import cards
@@ -33,9 +34,9 @@ def _corrected(dispatcher: Dispatcher, backend: object, named: list[object], arg
     # If the user names this backend for one phase, it works there, so it stays for the others too.
     if backend not in _FAIL_ON_A_RADEON or backend in named:
         return backend
-    if not dispatcher.is_needed_on(lambda: cards.at(args.base_gpu_id)):
+    if not load_time.is_needed_on(dispatcher, lambda: cards.at(args.base_gpu_id)):
         return backend
-    dispatcher.count_use()
+    load_time.count_use(dispatcher)
     return "triton"
 
 

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rocm_boost import installed
+from rocm_boost.dispatch import load_time
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
@@ -42,9 +43,9 @@ def _install(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
     has_kernels = all(hasattr(torch.ops._C, op) for op in ("rms_norm", "fused_add_rms_norm"))
 
     def takes_call(device: int) -> bool:
-        is_needed = dispatcher.is_needed_on(functools.partial(devices.get, device))
+        is_needed = load_time.is_needed_on(dispatcher, functools.partial(devices.get, device))
         if is_needed:
-            dispatcher.count_use()
+            load_time.count_use(dispatcher)
         return is_needed
 
     torch.compiler.assume_constant_result(takes_call)  # type: ignore[no-untyped-call]

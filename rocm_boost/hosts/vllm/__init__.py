@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rocm_boost.dispatch.site import Host
 from rocm_boost.hosts._common import sdpa_site
-from rocm_boost.hosts.vllm import awq, defaults, kernels, moe, paged, workers
+from rocm_boost.hosts.vllm import awq, block_fp8, defaults, kernels, moe, paged, scratch, workers
 from rocm_boost.settings import flag
 
 # vLLM caches compiled graphs without guards, so our op in one would outlive an uninstall. Its
@@ -20,6 +20,15 @@ HOST = Host(
     "vllm",
     "vLLM",
     ("0.14.0", "0.35.0"),
-    (VISION_SDPA, *kernels.SITES, *paged.SITES, *awq.SITES, *moe.SITES, *workers.SITES),
+    (
+        VISION_SDPA,
+        *kernels.SITES,
+        *paged.SITES,
+        scratch.SITE,
+        *awq.SITES,
+        *moe.SITES,
+        block_fp8.SITE,
+        *workers.SITES,
+    ),
     is_batch_invariant=lambda: bool(flag("VLLM_BATCH_INVARIANT")),
 )

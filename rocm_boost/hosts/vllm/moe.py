@@ -21,7 +21,7 @@ from rocm_boost.calls.words import dtype_name
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hardware import devices
-from rocm_boost.hosts.vllm import block_fp8, config_files
+from rocm_boost.hosts.vllm import config_files
 from rocm_boost.patching.swaps import Swaps, expect_function, find
 from rocm_boost.settings import flag
 from rocm_boost.tuning.conditions import is_replayed
@@ -209,4 +209,4 @@ FUSED_MOE = Site(
     _install,
     users_choice=config_files.users_moe_folder,
 )
-SITES = (FUSED_MOE, block_fp8.SITE)
+SITES = (FUSED_MOE,)

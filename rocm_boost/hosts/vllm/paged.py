@@ -1,12 +1,10 @@
-"""The functions behind vLLM's two attention backends, and the memory that ours needs."""
+"""The functions behind vLLM's two attention backends."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,18 +12,14 @@ from rocm_boost.calls.paged.arguments import Arguments, Names, Options
 from rocm_boost.calls.paged.spec import PagedAttentionSpec
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
-from rocm_boost.hardware import devices
 from rocm_boost.hosts.vllm import defaults
-from rocm_boost.ops.tiles import MAX_SCRATCH_BYTES
-from rocm_boost.patches import memory_reserve, paged_attention, prefill_tile, unified_tile
+from rocm_boost.patches import paged_attention, prefill_tile, unified_tile
 from rocm_boost.patching.swaps import Swaps
 from rocm_boost.state import process
 from rocm_boost.tuning.conditions import is_replayed
 
 _TRITON_BACKEND = "vllm.v1.attention.backends.triton_attn"
 _HIP_KERNEL_KEYS = 128 * 1024
-_SCRATCH_COPIES = 2
-"""One for the graphs, which share their memory, and one for the calls outside them."""
 
 
 def _rocm_options(given: Arguments) -> Options:
@@ -139,32 +133,6 @@ def _if_enabled(tile_patch: str) -> Callable[[], str | None]:
     return choice
 
 
-def _count_scratch(module: ModuleType, swaps: Swaps, dispatcher: Dispatcher) -> None:
-    """vLLM runs no attention while it measures its peak memory, so we hold our share meanwhile."""
-
-    def reserve(profile: Any) -> object:
-        torch, place = sys.modules["torch"], profile.before_create.device_
-        device = devices.get(torch.empty(0, device=place).get_device())
-        served = (process.dispatchers[site.name] for site in (ROCM_ATTN, TRITON_ATTN))
-        if not any(each.could_apply_on(device) for each in served):
-            return None
-        dispatcher.count_use()
-        return torch.empty(_SCRATCH_COPIES * MAX_SCRATCH_BYTES, dtype=torch.uint8, device=place)
-
-    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        @contextlib.contextmanager
-        def memory_profiling(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with stock(*args, **kwargs) as result:
-                held = dispatcher.safely(lambda: reserve(result)) if dispatcher.is_active else None
-                yield result
-                del held
-
-        return memory_profiling
-
-    swaps.attribute(module, "memory_profiling", wrap, by_name=True, layer="reserve")
-
-
 ROCM_ATTN = Site(
     "vllm.rocm-attn",
     PagedAttentionSpec,
@@ -184,11 +152,4 @@ TRITON_ATTN = Site(
     bypassed=defaults.unified,
     users_choice=_if_enabled(unified_tile.PATCH.name),
 )
-SCRATCH = Site(
-    "vllm.scratch-memory",
-    memory_reserve.PATCH,
-    ("vllm.utils.mem_utils",),
-    r"def memory_profiling\(",
-    _count_scratch,
-)
-SITES = (ROCM_ATTN, TRITON_ATTN, SCRATCH)
+SITES = (ROCM_ATTN, TRITON_ATTN)

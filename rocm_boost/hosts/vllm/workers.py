@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from rocm_boost import import_hook, settings
+from rocm_boost.dispatch import load_time
 from rocm_boost.dispatch.dispatcher import Dispatcher
 from rocm_boost.dispatch.site import Site
 from rocm_boost.hosts._common import UNTIL_CAPTURE, also_inside, capture_site, while_active
@@ -36,7 +37,7 @@ def _followed_by(step: Callable[[Any], Any], dispatcher: Dispatcher) -> Factory:
             result = stock(*args, **kwargs)
             if not dispatcher.is_active:
                 return result
-            dispatcher.count_use()
+            load_time.count_use(dispatcher)
             return step(result)
 
         return wrapper

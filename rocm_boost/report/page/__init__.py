@@ -21,15 +21,14 @@ _MORE = "--all gives every reason. ROCM_BOOST_DISABLE=<patch> switches one off."
 
 
 def show(report: Report, *, in_full: bool = False) -> None:
-    shown: list[Row] = []
+    title = [(f"rocm-boost {report['version']}", "bold")]
+    shown = [Row(title, f": the hook {_HOOK[report['hook']]}")]
     for section in filter(None, _sections(report, in_full)):
-        shown += [BLANK, *section]
-    rows.show(shown[1:])
+        shown += [*section, BLANK]
+    rows.show(shown[:-1])
 
 
 def _sections(report: Report, in_full: bool) -> Iterator[list[Row]]:
-    title = [(f"rocm-boost {report['version']}", "bold")]
-    yield [Row(title, f": the hook {_HOOK[report['hook']]}")]
     yield [*_idleness(report["idle"]), *_advice(report, WARNING)]
     # Where nothing can run, every patch would repeat the cause.
     is_at_work = in_full or not report["idle"]

@@ -95,7 +95,7 @@ def _measured(measured: Report, *, in_full: bool) -> Iterator[Row]:
         if measured["error"]:
             yield labelled("Measured", "cannot be read or kept")
         return
-    won = [result for result in settled if result["choice"] != "stock"]
+    won = [result for result in settled if result["patch"]]
     won.sort(key=lambda result: -(result["speedup"] or 0))
     text = f"{count(len(settled), 'shape class', 'es')}, {len(won)} boosted"
     if not in_full:
@@ -105,4 +105,4 @@ def _measured(measured: Report, *, in_full: bool) -> Iterator[Row]:
     yield labelled("Measured", f"{text}, in {measured['path']}")
     for result in won[:_RESULTS_SHOWN]:
         gain = f"{result['speedup']:.2f}x" if result["speedup"] else "untimed"
-        yield labelled("", f"{gain}: {result['choice'].split()[0]} at {result['site']}")
+        yield labelled("", f"{gain}: {result['patch']} at {result['site']}")

@@ -63,18 +63,19 @@ def table(report: Report) -> Iterator[Row]:
             (f"{name:<{_NAME_WIDTH - 1}} ", style),
             (f"{state:<{_STATE_WIDTH}}", style or _STYLES.get(state, "dim")),
         ]
-        # Spelled out on every line, it would push most of them over the edge.
-        return Row(labels, reason.replace(PREDICTED, "*"))
+        return Row(labels, reason)
 
     yield row("Patch", "State", "Reason", "bold")
     hosts = _installed_hosts(report)
     for patch in report["patches"]:
-        yield row(patch["name"], patch["state"], patch["reason"])
+        # Spelled out on every line, it would push most of them over the edge.
+        reason = patch["reason"].removesuffix(PREDICTED) + "*" * patch["predicted"]
+        yield row(patch["name"], patch["state"], reason)
         for site in patch["sites"]:
             is_notable = site["state"] in ("upstream", "failed", "unsupported")
             if is_notable and _host_of(site) in hosts and site["state"] != patch["state"]:
                 yield row("", site["state"], f"at {site['name']}")
-    if any(patch["reason"].endswith(PREDICTED) for patch in report["patches"]):
+    if any(patch["predicted"] for patch in report["patches"]):
         yield BLANK
         yield Row((), "* predicted from the installed files; --json lists every site")
 
