@@ -53,6 +53,8 @@ def start_up() -> None:
 IMPORT_ROUNDS = 7
 IMPORTS = {
     "torch": "import torch",
+    # A known card brings in the sites in torch, which on ROCm wait for the GPU to start.
+    "torch, with its sites": "import os, torch; os.environ['ROCM_BOOST_ARCH'] = 'gfx1151'",
     "Diffusers, three models": (
         "from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel"
     ),
