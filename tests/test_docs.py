@@ -86,20 +86,21 @@ def test_the_documented_range_is_the_one_that_ci_runs(host):
 
 
 def card_table():
-    """The README's states, by card and patch."""
-    table = read(PAGES[0]).partition("## Which card gets what")[2].split("\n\n")[2].splitlines()
+    """The manual's states, by card and patch."""
+    section = read(DOCS / "patches.md").partition("## Which card gets what")[2]
+    table = section.split("\n\n")[2].splitlines()
     rows = [[cell.strip(" *") or "off" for cell in line.split("|")[1:-1]] for line in table[2:]]
     cards = re.findall(r"gfx\w+", table[0])
     return {card: {r[0].split("`")[1]: r[i] for r in rows} for i, card in enumerate(cards, 1)}
 
 
 @pytest.mark.parametrize("card", card_table())
-def test_the_readme_says_of_each_card_what_status_says(installation, card):
+def test_the_manual_says_of_each_card_what_status_says(installation, card):
     installation.bundle_aotriton("0.13.0")
     installation.driver_lists(card)
     report = status_on(card, started=False)
     states = {entry["name"]: entry["state"] for entry in report["patches"]}
-    assert card_table()[card] == states, "each patch has a row in the README; `off` is a blank cell"
+    assert card_table()[card] == states, "each patch has a row in that table; `off` is a blank cell"
 
 
 def test_the_example_store_is_valid():
