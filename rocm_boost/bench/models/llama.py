@@ -33,7 +33,7 @@ def engine_options(tokens: int, cache_bytes: int, sequences: int = FEW_SEQUENCES
         "max_num_seqs": sequences,
         # Engines share the card. Beside a fixed cache, the share is only checked to be free.
         "kv_cache_memory_bytes": cache_bytes,
-        "gpu_memory_utilization": 0.05,
+        "gpu_memory_utilization": 0.01,
         "enable_prefix_caching": False,
         "compilation_config": few_graphs if sequences == FEW_SEQUENCES else {},
     }

@@ -118,7 +118,7 @@ def _footing(document: Entry) -> Iterator[str]:
         yield f"Random weights. A ratio below 1 is a loss.{rough}"
     unfinished = [m["model"] for m in models if any(r["outcome"] == INCOMPLETE for r in m["rows"])]
     if unfinished and len(models) > 1:
-        yield f"For more time, run one model: `rocm-boost bench --models {unfinished[0]}`."
+        yield f"If time ran out, run one model: `rocm-boost bench --models {unfinished[0]}`."
     if variables := sorted({name for model in models for name in model["variables"]}):
         yield f"Also on for the boosted runs: {', '.join(variables)}."
 
