@@ -87,6 +87,8 @@ class Process:
         self.logged: dict[Hashable, object] = {}
         self.stores: dict[str | None, Store] = {}
         self.tallies: dict[tuple[str, str], Tally] = {}
+        self.obstacles: dict[Why, tuple[str, str]] = {}
+        """The first site and reason of each kind that kept every speed-up from a call."""
         self.triton_failure: str | None = None
         self.replays_prompts = False
         """A server's graphs will take prompts too, whatever batch they are captured with."""
@@ -126,6 +128,11 @@ class Process:
             if self.recorder:
                 self.recorder.wake()
 
+    def note_obstacle(self, site: str, why: Why, reason: str) -> None:
+        if why not in self.obstacles:
+            self.obstacles[why] = (site, reason)
+            self.note_activity()
+
     def forget_outcomes(self) -> None:
         """Count from zero, and give whatever failed another chance."""
         self.triton_failure = None
@@ -134,6 +141,7 @@ class Process:
         self.did_not_fit.clear()
         self.overseen.clear()
         self.logged.clear()
+        self.obstacles.clear()
         for tally in self.tallies.values():  # In place, since plans hold them.
             vars(tally).update(vars(Tally()))
 

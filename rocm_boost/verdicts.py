@@ -50,6 +50,8 @@ class Why(enum.Enum):
     """No rule, measurement or setting gives it the call."""
     LOST = enum.auto()
     """A trial on this machine chose the stock call."""
+    TOO_SMALL = enum.auto()
+    ON_CPU = enum.auto()
     NOT_NOW = enum.auto()
 
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from rocm_boost import log, settings
+from rocm_boost import log
 from rocm_boost.dispatch.call import Call, Spec
 from rocm_boost.dispatch.gain import estimate
 from rocm_boost.dispatch.patch_at_site import PatchAtSite
@@ -21,7 +21,7 @@ from rocm_boost.tuning import conditions, oversight, pending, signals, toolchain
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.results import STOCK, Candidate, Key, Result
 from rocm_boost.tuning.trial_call import Runner, run_stock
-from rocm_boost.verdicts import Why
+from rocm_boost.verdicts import Decline, Why
 
 T = TypeVar("T")
 
@@ -188,52 +188,59 @@ class Decision:
         return watch.run if watch.turn() else plan
 
     def _settled(
-        self, candidate: Candidate | None, unmeasured: str = ""
+        self, candidate: Candidate | None, unmeasured: Decline | None = None
     ) -> tuple[Candidate | None, None]:
         self._explain(self._speed_ups, candidate, unmeasured)
+        if unmeasured and not (candidate or self._repair):
+            self._note_obstacle(unmeasured)
         return candidate, None
 
     def _explain(
-        self, patches: Iterable[PatchAtSite], taker: Candidate | None, unmeasured: str = ""
+        self,
+        patches: Iterable[PatchAtSite],
+        taker: Candidate | None,
+        unmeasured: Decline | None = None,
     ) -> None:
         """Record why speed-ups that admit the call do not get it."""
+        why, cause = unmeasured or (Why.NOT_CHOSEN, "")
         for each in patches:
             if taker is None:
-                reasons = (self._ask(each, PatchAtSite.outside_rule), unmeasured)
-                has_lost = (result := self._found.result) and result.choice == STOCK
-                why = Why.LOST if has_lost else Why.NOT_CHOSEN
+                reasons = (self._ask(each, PatchAtSite.outside_rule), cause)
                 each.decline(why, ", and ".join(filter(None, reasons)))
             elif taker.patch != each.name:
                 each.decline(Why.NOT_CHOSEN, f"{taker.patch} takes it")
 
-    def _why_unmeasurable(self) -> str | None:
+    def _note_obstacle(self, unmeasured: Decline) -> None:
+        """For the record of the run. Where the guards disagree, their own reasons must do."""
+        why, reason = unmeasured if self._speed_ups else (Why.UNSUPPORTED, self._spec.unsupported)
+        if reason and (patch := next(iter(self._patches.values()), None)):
+            process.note_obstacle(patch.site.name, why, reason)
+
+    def _why_unmeasurable(self) -> Decline | None:
         """Why neither a trial nor a stored result can decide the call, if neither can."""
         if not self._speed_ups:
-            return "no speed-up admits it"
+            return Decline(Why.UNSUPPORTED, "no speed-up admits it")
         if not self._spec.size:
-            return "it is too small to repay a trial"
+            return Decline(Why.TOO_SMALL, "it is too small to repay a trial")
         if not self._spec.device.is_gpu:
-            return "only calls on a GPU are measured"
+            return Decline(Why.ON_CPU, "only calls on a GPU are measured")
         if self._spec.observed:
-            return "the program would see a trial's extra calls"
+            return Decline(Why.NOT_CHOSEN, "the program would see a trial's extra calls")
         if self._is_batch_invariant():
-            return "batch-invariant mode rules measurements out"
+            return Decline(Why.NOT_CHOSEN, "batch-invariant mode rules measurements out")
         return None
 
-    def _why_no_trial(self, contest: Contest | None, result: Result | None) -> str | None:
-        device = self._spec.device
+    def _why_no_trial(self, contest: Contest | None, result: Result | None) -> Decline | None:
         is_open = contest and result and contest.is_open(result)
         if result and result.choice and (not is_open or pending.is_given_up(result.key)):
-            return f"it was measured here: {verdict.describe(result)}"
+            return Decline(Why.LOST, f"it was measured here: {verdict.describe(result)}")
         if contest is None:
-            return "no result covers it, and no trial would"
-        if pending.is_given_up(contest.key):
-            return "its trial was given up in this process"
-        if settings.TRIAL in process.settings.disabled:
-            return "trials are disabled"
-        if not conditions.are_on(device):
-            return f"{device.arch or device.name} gets trials only under `rocm-boost tune`"
-        return None
+            reason: str | None = "no result covers it, and no trial would"
+        elif pending.is_given_up(contest.key):
+            reason = "its trial was given up in this process"
+        else:
+            reason = conditions.why_off(self._spec.device)
+        return Decline(Why.NOT_CHOSEN, reason) if reason else None
 
     def _contest(self, key: Key, result: Result | None, offered: Sequence[Candidate]) -> Contest:
         return Contest(

@@ -125,6 +125,7 @@ class Dispatcher:
         """For calls that no patch could take. The reason serves as their signature."""
         if reason not in self.declined:
             self.declined.add(reason)
+            process.note_obstacle(self.site.name, Why.UNSUPPORTED, reason)
             for each in self.patches:
                 each.decline(Why.UNSUPPORTED, reason)
 
@@ -196,6 +197,7 @@ class Dispatcher:
     def _decision(self, spec: Spec) -> Decision:
         patches = self.patches if process.is_running else []
         if choice := self.site.users_choice():
+            process.note_obstacle(self.site.name, Why.NOT_CHOSEN, choice)
             for each in patches:
                 each.decline(Why.NOT_CHOSEN, choice)
             patches = []

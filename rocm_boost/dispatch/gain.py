@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from rocm_boost.dispatch.call import Spec
@@ -18,6 +19,11 @@ def estimate(spec: Spec, candidate: Candidate, result: Result | None) -> Gain:
     if not (result and (stock := result.ms(STOCK)) and (ours := result.ms(candidate))):
         return Gain()
     # We see neither how often a graph is replayed, nor a size that only the GPU knows.
-    if spec.replayed or spec.lookalikes() or not result.work:
+    if spec.replayed or spec.lookalikes():
         return Gain(stock / ours)
-    return Gain(stock / ours, (stock - ours) / 1e3 * spec.work / result.work)
+    # Format 1 kept no `work`, so its results speak only for the very size that was timed.
+    timed_work = result.work or (spec.work if result.example == spec.example else None)
+    if not timed_work:
+        return Gain(stock / ours)
+    growth = min(spec.work / timed_work, 1 if spec.is_bound_by_weights else math.inf)
+    return Gain(stock / ours, (stock - ours) / 1e3 * growth)

@@ -56,7 +56,7 @@ def answers(
         if "error" in message:
             raise ChildFailed(f"raised {message['error']}")
     finally:
-        _kill(process)
+        kill(process)
 
 
 def _start(request: str, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -113,7 +113,7 @@ def _next_message(
     raise ChildFailed(f"crashed ({how})" + (f": {last_words}" if last_words else ""))
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def kill(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform != "win32":
             os.killpg(process.pid, signal.SIGKILL)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from rocm_boost import settings
+from rocm_boost.dispatch.patch import SPEED_UP
 from rocm_boost.documents import BadDocument
 from rocm_boost.runs import folder
 from rocm_boost.runs.record import OBSTACLES, PatchUse, Record
@@ -32,14 +33,14 @@ def describe(*, is_remote: bool) -> dict[str, Any]:
         except StoreError as error:
             problems.append(str(error))
     found = [] if where is None else _read(where, problems)
-    found.sort(key=lambda records: -max(each.updated for each in records))
+    found.sort(key=lambda records: -max(each.updated for each in records.values()))
     return {
         "runs": [_run(records) for records in found[: folder.MAX_RUNS]],
         "record": {"path": where and str(where), "on": is_on, "error": next(iter(problems), None)},
     }
 
 
-def _read(where: Path, problems: list[str]) -> list[list[Record]]:
+def _read(where: Path, problems: list[str]) -> list[dict[Path, Record]]:
     runs: dict[str, dict[Path, Record]] = defaultdict(dict)
     try:
         listed = folder.by_run(where)
@@ -55,23 +56,27 @@ def _read(where: Path, problems: list[str]) -> list[list[Record]]:
                     record = folder.read(file)
                     runs[run][file] = record
             except (OSError, BadDocument) as error:
-                problems.append(f"left out {file}: {getattr(error, 'strerror', error)}")
-    if (own := process.recorder) and own.file and own.file.parent == where and own.is_on:
+                cause = getattr(error, "strerror", error)
+                problems.append(f"left out {file}, which you may delete: {cause}")
+    if (own := process.recorder) and own.file and own.file.parent == where:
         runs[folder.run_of(own.file)][own.file] = own.record()  # Its file may be seconds behind.
-    return [list(records.values()) for records in runs.values()]
+    return list(runs.values())
 
 
-def _run(records: Sequence[Record]) -> dict[str, Any]:
-    records = sorted(records, key=lambda record: record.started)
+def _run(by_file: Mapping[Path, Record]) -> dict[str, Any]:
+    records = sorted(by_file.values(), key=lambda record: record.started)
+    # A main process that leaves the GPU to its workers has no record.
+    main = [record for file, record in by_file.items() if folder.is_main(file)] or records
     uses = defaultdict(list)
     for use in (use for record in records for use in record.patches):
         uses[use.name].append(use)
     patches = [_patch(each) for each in uses.values()]
+    is_boosted = any(patch["calls"] and patch["kind"] == SPEED_UP for patch in patches)
     return {
         "program": records[0].program,
         "started": _date(records[0].started),
         "updated": _date(max(record.updated for record in records)),
-        "ended": any(record.ended for record in records),
+        "ended": any(record.ended for record in main),
         "processes": len(records),
         "archs": _union(record.archs for record in records),
         "simulated": any(record.simulated for record in records),
@@ -79,7 +84,7 @@ def _run(records: Sequence[Record]) -> dict[str, Any]:
         "estimated_seconds_saved": _saved([use for each in uses.values() for use in each]),
         "trial_seconds": round(sum(record.trial_seconds for record in records), 3),
         "patches": patches,
-        "reasons": [] if any(patch["calls"] for patch in patches) else _reasons(records),
+        "reasons": [] if is_boosted else _reasons(records),
     }
 
 
@@ -105,12 +110,9 @@ def _saved(uses: Sequence[PatchUse]) -> float | None:
 
 
 def _reasons(records: Sequence[Record]) -> list[str]:
-    """Why no patch took a call."""
+    """Why no speed-up took a call."""
     met = {kind: text for record in records[::-1] for kind, text in record.obstacles.items()}
-    if not any(record.archs for record in records):
-        return ["it used no AMD GPU"]
-    nothing = "it made no call of a kind that a patch speeds up"
-    return [met[kind] for kind in OBSTACLES if kind in met] or [nothing]
+    return [met[kind] for kind in OBSTACLES if kind in met] or ["no call came that one could take"]
 
 
 def _union(lists: Iterable[Iterable[str]]) -> list[str]:

@@ -14,6 +14,8 @@ from rocm_boost.tuning import files, store
 MAX_RUNS = 20
 MAX_PROCESSES = 64
 """Of one run."""
+MAIN = "0" * 8
+"""In a file's name, for the process that named the run. Any other has a random token."""
 
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}\.(json|tmp)")
 
@@ -31,16 +33,24 @@ def run_of(file: Path) -> str:
     return file.name.partition("-")[0]
 
 
+def is_main(file: Path) -> bool:
+    return file.stem.endswith(f"-{MAIN}")
+
+
 def write(file: Path, entry: Record) -> None:
     """In one step, so that a kill leaves the earlier record whole. Raises OSError."""
     draft = file.with_suffix(".tmp")
     file.parent.mkdir(parents=True, exist_ok=True)
-    # Unbuffered, or a child that is forked just now would write the same bytes again.
-    with draft.open("wb", buffering=0) as stream:
-        data = record.dumps(entry)
-        if stream.write(data) != len(data):
-            raise OSError("the disk is full")
-    files.replace(draft, file)
+    data = record.dumps(entry)
+    try:
+        # Unbuffered, or a child that is forked just now would write the same bytes again.
+        with draft.open("wb", buffering=0) as stream:
+            if stream.write(data) != len(data):
+                raise OSError("the disk is full")
+        files.replace(draft, file)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def read(file: Path) -> Record:
@@ -67,6 +77,7 @@ def prune(own: Path) -> None:
     runs, own_run = by_run(own.parent), run_of(own)
     # Its own comes first, since other files may carry the times of a clock that was wrong.
     for place, run in enumerate(sorted(runs, key=lambda run: run != own_run)):
-        for file in runs[run][MAX_PROCESSES if place < MAX_RUNS else 0 :]:
+        main_first = sorted(runs[run], key=lambda file: not is_main(file))
+        for file in main_first[MAX_PROCESSES if place < MAX_RUNS else 0 :]:
             with contextlib.suppress(OSError):
                 file.unlink()

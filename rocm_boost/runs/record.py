@@ -14,18 +14,16 @@ MAX_BYTES = 64 * 2**10
 _LATEST_TIME = 2**34  # Centuries away, and still a date on every system.
 
 OBSTACLES = (
-    "failed",
     "lost",
     "postponed",
     "not_chosen",
-    "upstream",
-    "not_now",
-    "outside_limits",
     "unsupported",
+    "too_small",
+    "on_cpu",
     "unrecognised",
-    "no_effect",
+    "declined",
 )
-"""The kinds of reason for which calls stayed stock. Those that explain the most come first."""
+"""The kinds of reason for which calls got no speed-up. Those that explain the most come first."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,14 @@ def are_on(device: Device) -> bool:
     return device.arch in DEFAULT_ARCHS or (chosen.tuning and device.arch is not None)
 
 
+def why_off(device: Device) -> str | None:
+    if settings.TRIAL in process.settings.disabled:
+        return "trials are disabled"
+    if not are_on(device):
+        return f"{device.arch or device.name} gets trials only under `rocm-boost tune`"
+    return None
+
+
 def is_search(result: Result) -> bool:
     """`tune` races every candidate again where only ordinary trials have run."""
     return process.settings.tuning and not result.tuned

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -66,6 +68,10 @@ def check_folder(path: Path) -> None:
     nearest = next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
     if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
         raise StoreError(f"cannot write {path}: {nearest} is not a writable folder")
+    with contextlib.suppress(OSError):
+        # Some network file systems report no sizes at all.
+        if (disk := shutil.disk_usage(nearest)).total and not disk.free:
+            raise StoreError(f"cannot write {path}: the disk is full")
 
 
 def is_read_only(path: Path) -> bool:

@@ -57,7 +57,7 @@ def test_the_last_run_comes_first_and_its_saving_is_called_an_estimate(
     text, full = show(report), show(report, in_full=True)
     headline = text.splitlines()[1]
     assert headline.startswith("Last run  app7.py (")
-    assert headline.endswith("saved an estimated 42 s")
+    assert headline.endswith("saved an estimated 42 s or more")
     for part in ("FAILED: conv3d", "Repaired by wide-heads (4 calls)", "uncounted graph replays"):
         assert part in words(text)
     assert ("app0.py" in text, "app0.py" in full) == (False, True)

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import rocm_boost
+from rocm_boost.calls.linear.spec import LinearSpec
+from rocm_boost.dispatch import gain
+from rocm_boost.hardware.devices import Device
 from rocm_boost.tuning import conditions
+from rocm_boost.tuning.results import STOCK, Candidate, Result, Timing
 from tests.rig.boost import boosted
 from tests.rig.installation import patch
 from tests.rig.records import record_this_process
@@ -81,7 +85,7 @@ def test_a_lost_trial_explains_more_than_the_small_calls_before_it(scripted):
         scripted.call(tokens=8)
         scripted.call()
         run = last_run()
-    assert "nothing beat the stock call" in run["reasons"][0]
+    assert run["reasons"][0].endswith("measured here: nothing beat the stock call")
     assert "too small" in run["reasons"][1]
     assert run["disabled"] == RIVALS.split()
 
@@ -89,19 +93,65 @@ def test_a_lost_trial_explains_more_than_the_small_calls_before_it(scripted):
 def test_a_trial_that_could_not_run_is_the_reason(scripted):
     with boosted(), conditions.paused("the host is busy"):
         scripted.call()
-        assert last_run()["reasons"][0].endswith("no trial ran, as the host is busy")
+        assert last_run()["reasons"][0].endswith("as the host is busy")
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [({"arch": "gfx942"}, "only under `rocm-boost tune`"), ({"disable": "trial"}, "are disabled")],
+)
+def test_a_small_first_call_hides_no_reason_that_the_owner_can_act_on(scripted, variables, reason):
+    with boosted(**variables):
+        scripted.call(tokens=8)
+        scripted.call()
+        run = last_run()
+    assert run["reasons"][0].endswith(reason)
+    assert patch(run, "chunking")["reason"].endswith(reason)
+
+
+def test_a_repair_does_not_hide_why_nothing_was_boosted(scripted):
+    with boosted():
+        scripted.call(tokens=8, head_dim=512)
+        scripted.call(tokens=8)
+        run = last_run()
+    assert patch(run, "wide-heads")["calls"] == 1
+    assert run["reasons"] == ["a call at diffusers.dispatch: it is too small to repay a trial"]
+
+
+@pytest.mark.parametrize(
+    ("timed", "called", "work", "ms"),
+    [
+        (1024, 2048, True, 1.2),
+        (1, 8, True, 0.6),
+        (1024, 1024, False, 0.6),
+        (1024, 999, False, None),
+    ],
+    ids=["more rows", "the same weights", "format 1", "format 1 at another size"],
+)
+def test_how_a_gain_grows_with_the_call(timed, called, work, ms):
+    first, later = (
+        LinearSpec(Device(0, "card"), "float16", m, 4096, 4096) for m in (timed, called)
+    )
+    ours = Candidate("gemm")
+    timings = (Timing(STOCK, "timed", 1.0), Timing(ours, "timed", 0.4))
+    result = Result(None, ours, timings, first.example, work=first.work if work else None)
+    assert gain.estimate(later, ours, result) == (2.5, ms and pytest.approx(ms / 1e3))
 
 
 def test_training_is_the_reason(scripted):
     with boosted(), torch.enable_grad():
+        scripted.call(tokens=8)
         scripted.call([tensor.requires_grad_() for tensor in scripted.inputs()])
         assert "gradient" in last_run()["reasons"][0]
 
 
-def test_a_failure_is_kept(scripted):
-    scripted.faults["kernel"] = lambda _: 1 / 0
+@pytest.mark.parametrize("path", ["/home/a client/x.so", r"C:\Users\a client\x.so"])
+def test_a_failure_is_kept_without_the_folders_that_it_names(scripted, path):
+    def fail(_):
+        raise OSError(f"cannot open {path}: 1/2 read")
+
+    scripted.faults["kernel"] = fail
     with boosted(enable="attention-kernel"):
         scripted.call()
         run = last_run()
-    assert "ZeroDivisionError" in patch(run, "attention-kernel")["failure"]
-    assert run["reasons"][0].startswith("attention-kernel: it failed (ZeroDivisionError")
+    assert patch(run, "attention-kernel")["failure"] == "OSError: cannot open x.so: 1/2 read"

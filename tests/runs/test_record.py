@@ -36,7 +36,7 @@ def test_any_edit_is_refused_or_can_be_shown(data):
     owner, name = places[data.draw(st.integers(0, len(places) - 1))]
     owner[name] = data.draw(JSON)
     try:
-        run = runs._run([record.loads(json.dumps(document).encode())])
+        run = runs._run({FORMAT_1: record.loads(json.dumps(document).encode())})
     except BadDocument:
         return
     json.dumps(run, allow_nan=False)
@@ -72,4 +72,5 @@ def test_the_longest_reasons_still_give_a_file_that_opens():
             for site in registry.sites_of(patch):
                 tally = process.tally(patch.name, site.name)
                 tally.failure, tally.declines = text, dict.fromkeys(Why, text)
-        assert folder.read(record_this_process()).obstacles.keys() >= {"failed", "lost"}
+                process.obstacles |= dict.fromkeys(Why, (site.name, text))
+        assert "lost" in folder.read(record_this_process()).obstacles

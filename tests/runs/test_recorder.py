@@ -2,19 +2,22 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
+import rocm_boost
 from rocm_boost.runs import folder
 from tests import rig
 from tests.rig.records import recorded_runs
 
 USES_THE_GPU = "import torch; torch.cuda.init()"
-TRACES = "[os.getenv('_ROCM_BOOST_RUN') is not None, threading.active_count()]"
+TRACES = "[os.getenv('_ROCM_BOOST_RUN') is not None, len(sys._current_frames())]"
 RDNA = {"MINIMAL_CARD": "gfx1201", "ROCM_BOOST_DISABLE": "torch.sdpa torch.conv3d"}
 
 
@@ -31,12 +34,12 @@ def test_a_program_that_uses_the_gpu_is_recorded_with_why_nothing_applied(minima
     (found,) = runs_of(minimal_on_any_python)
     assert (found["program"], found["archs"], found["ended"]) == ("program.py", ["gfx1201"], True)
     assert [patch["name"] for patch in found["patches"] if patch["applied"]] == ["miopen"]
-    assert found["reasons"] == ["it made no call of a kind that a patch speeds up"]
+    assert found["reasons"] == ["no call came that one could take"]
     assert found["estimated_seconds_saved"] is None
 
 
 def test_a_process_that_only_imports_gets_no_thread_and_no_file(minimal):
-    program = f"import os, threading, vllm.ray.ray_env; say({TRACES})"
+    program = f"import os, vllm.ray.ray_env; say({TRACES})"
     assert run(minimal, program) == [True, 1]
     assert not (minimal.folder / "home").exists()
 
@@ -45,8 +48,8 @@ def test_nothing_is_written_while_a_program_rests(minimal):
     program = f"""
         import time
         from rocm_boost.runs import folder
-        writes = []
-        folder.write = lambda file, record: writes.append(record)
+        writes, write = [], folder.write
+        folder.write = lambda *arguments: writes.append(write(*arguments))
         {USES_THE_GPU}
         while not writes:
             time.sleep(0.01)
@@ -58,8 +61,8 @@ def test_nothing_is_written_while_a_program_rests(minimal):
 
 @pytest.mark.parametrize("switch", ["runs", "all", "1"])
 def test_the_kill_switch(minimal, switch):
-    program = f"import os, threading; {USES_THE_GPU}; say({TRACES})"
-    assert run(minimal, program, ROCM_BOOST_DISABLE=f"{switch}", MINIMAL_CARD="gfx942") == [
+    program = f"import os; {USES_THE_GPU}; say({TRACES})"
+    assert run(minimal, program, ROCM_BOOST_DISABLE=switch, MINIMAL_CARD="gfx942") == [
         False,
         1,
     ]
@@ -67,8 +70,81 @@ def test_the_kill_switch(minimal, switch):
 
 
 def test_deactivating_takes_the_variable_back(minimal):
-    program = f"import os, threading, torch, rocm_boost; rocm_boost.deactivate(); say({TRACES})"
+    program = f"import os, torch, rocm_boost; rocm_boost.deactivate(); say({TRACES})"
     assert run(minimal, program) == [False, 1]
+
+
+def test_switching_off_midway_ends_the_record(minimal):
+    program = f"""
+        import os
+        {USES_THE_GPU}
+        os.environ["ROCM_BOOST_DISABLE"] = "all"
+        import vllm.ray.ray_env
+        say(os.getenv("_ROCM_BOOST_RUN"))
+    """
+    assert run(minimal, program) is None
+    assert [found["ended"] for found in runs_of(minimal)] == [True]
+
+
+def test_a_program_that_activates_again_stays_one_run(minimal):
+    program = f"""
+        import subprocess, rocm_boost
+        {USES_THE_GPU}
+        rocm_boost.deactivate()
+        rocm_boost.activate()
+        say(subprocess.call([sys.executable, "-c", {USES_THE_GPU!r}]))
+    """
+    run(minimal, program)
+    assert [found["processes"] for found in runs_of(minimal)] == [2]
+
+
+def test_a_card_without_trials_is_told_of_tune(minimal):
+    run(minimal, f"{USES_THE_GPU}; say(0)", MINIMAL_CARD="gfx942")
+    assert runs_of(minimal)[0]["reasons"] == ["gfx942 gets trials only under `rocm-boost tune`"]
+
+
+def test_calls_on_the_cpu_of_a_rocm_machine_start_nothing(installation):
+    program = """
+        import json, torch
+        from diffusers.models.attention_dispatch import dispatch_attention_fn
+        from rocm_boost.state import process
+        query = torch.randn(1, 8, 1, 64, dtype=torch.bfloat16)
+        dispatch_attention_fn(query, query, query)
+        print(json.dumps([bool(process.obstacles), process.recorder.file]))
+    """
+    assert installation.run(program, "gfx1100").json == [True, None]
+
+
+def test_the_program_meets_no_thread_of_ours(minimal_on_any_python):
+    program = f"""
+        import os, signal, threading, time
+        {USES_THE_GPU}
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.1)
+        say([threading.active_count(), signal.sigwait([signal.SIGTERM]).name])
+    """
+    assert run(minimal_on_any_python, program) == [1, "SIGTERM"]
+
+
+def test_green_threads_that_come_after_torch_never_run_the_writer(minimal):
+    """As gevent's do, in a server that loads its application first."""
+    program = """
+        import _thread, threading, torch
+        _thread.start_new_thread = threading._start_new_thread = lambda *_: sys.exit("green")
+        torch.cuda.init()
+        say(0)
+    """
+    run(minimal, program)
+    assert len(runs_of(minimal)) == 1
+
+
+def test_a_full_disk_leaves_no_litter_and_status_says_so(minimal, monkeypatch):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    run(minimal, f"{limit}; {USES_THE_GPU}; say(0)", PYTHONDONTWRITEBYTECODE="1")
+    assert list((minimal.folder / "home" / "runs").iterdir()) == []
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1, free=0))
+    assert rocm_boost.status()["record"]["error"].endswith("the disk is full")
 
 
 def test_a_program_sees_its_own_run(minimal):
@@ -151,6 +227,7 @@ def test_only_the_last_runs_are_kept_and_nobody_elses_files_are_removed(minimal)
     assert len(list(where.glob("*.json"))) == folder.MAX_RUNS - 1 + folder.MAX_PROCESSES
     assert (where / "notes.txt").exists()
     assert not first.exists()
+    assert (where / names[0]).exists(), "the oldest file of that run is its main process's"
 
 
 @pytest.mark.parametrize("blocked", ["home", "home/runs"])
@@ -163,8 +240,8 @@ def test_a_record_that_cannot_be_written_changes_nothing_and_status_says_why(min
 def test_a_disk_that_hangs_holds_up_neither_the_program_nor_its_exit(minimal):
     program = f"""
         import threading
-        from rocm_boost.runs import folder, recorder
-        recorder._EXIT_SECONDS = 0.1
+        from rocm_boost.runs import folder, writer
+        writer._EXIT_SECONDS = 0.1
         folder.write = lambda *_: threading.Event().wait()
         {USES_THE_GPU}
         say("done")
@@ -219,4 +296,4 @@ def test_a_server_that_is_killed_leaves_its_record(tmp_path):
             server.send_signal(signal.SIGKILL)
     (found,) = recorded_runs(tmp_path)
     taken = [(p["name"], p["kind"], p["calls"]) for p in found["patches"] if p["calls"]]
-    assert (taken, found["ended"], found["reasons"]) == ([("wide-heads", "repair", 200)], False, [])
+    assert (taken, found["ended"]) == ([("wide-heads", "repair", 200)], False)

@@ -84,7 +84,7 @@ class Worker:
 
     def close(self) -> None:
         if not self._is_closed:  # Its number may be another process's by now.
-            child._kill(self._process)
+            child.kill(self._process)
             self._is_closed = True
             assert self._process.stdin is not None
             with contextlib.suppress(OSError):

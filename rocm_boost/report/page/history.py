@@ -7,6 +7,7 @@ from datetime import datetime
 
 from rocm_boost.dispatch.patch import REPAIR
 from rocm_boost.report.page.rows import Report, Row, count, labelled
+from rocm_boost.runs.folder import MAX_PROCESSES
 
 _RUNS_SHOWN, _RESULTS_SHOWN = 3, 3
 
@@ -28,16 +29,17 @@ def rows(report: Report, *, in_full: bool) -> Iterator[Row]:
     elif record and record["error"]:
         yield labelled("Runs", record["error"])
     elif record and not runs:
-        yield labelled("Runs", "none yet: run your program, and look here again")
+        yield labelled("Runs", "none yet: a program is recorded once it uses the GPU")
     yield from _measured(report["measured"], in_full=in_full)
 
 
 def _headline(run: Report) -> str:
     when = f"{datetime.fromisoformat(run['updated']).astimezone():%b %d %H:%M}"
+    processes = run["processes"]
     notes = (
-        count(run["processes"], "process", "es") if run["processes"] > 1 else "",
+        f"{processes}{'+' * (processes >= MAX_PROCESSES)} processes" if processes > 1 else "",
         "simulated" if run["simulated"] else "",
-        "" if run["ended"] else "running or killed",
+        "" if run["ended"] else "no exit seen",
     )
     return f"{run['program']} ({', '.join(filter(None, (when, *notes)))}): {_outcome(run)}"
 
@@ -45,9 +47,14 @@ def _headline(run: Report) -> str:
 def _outcome(run: Report) -> str:
     taken, saved = [p for p in run["patches"] if p["calls"]], run["estimated_seconds_saved"]
     if saved is not None:
-        return f"{'saved' if saved >= 0 else 'lost'} an estimated {_duration(abs(saved))}"
+        unit = " of GPU time" if run["processes"] > 1 else ""
+        has_more = any(p["speedup"] and p["estimated_calls"] < p["calls"] for p in taken)
+        more = " or more" if has_more else ""
+        return (
+            f"{'saved' if saved >= 0 else 'lost'} an estimated {_duration(abs(saved))}{unit}{more}"
+        )
     if not taken:
-        return "no call was changed"
+        return "no call was changed" + ("" if run["ended"] else " so far")
     kinds = {"repaired" if patch["kind"] == REPAIR else "boosted" for patch in taken}
     return " and ".join(sorted(kinds))
 
@@ -56,11 +63,11 @@ def _details(run: Report, *, in_full: bool) -> Iterator[str]:
     patches = sorted(run["patches"], key=lambda p: -(p["estimated_seconds_saved"] or 0))
     if failed := [patch for patch in patches if patch["failure"]]:
         yield "FAILED: " + ", ".join(f"{patch['name']} ({patch['failure']})" for patch in failed)
-    if run["reasons"]:
-        yield "; ".join(run["reasons"] if in_full else run["reasons"][:2])
     for label, is_repair in (("Repaired by", True), ("Boosted by", False)):
         if taken := [p for p in patches if p["calls"] and (p["kind"] == REPAIR) == is_repair]:
             yield f"{label} " + ", ".join(_use(patch, in_full=in_full) for patch in taken)
+    if run["reasons"] and not failed:
+        yield "No speed-up: " + "; ".join(run["reasons"] if in_full else run["reasons"][:2])
     if run["trial_seconds"]:
         yield f"Trials took {_duration(run['trial_seconds'])}"
     if run["disabled"]:
@@ -76,7 +83,7 @@ def _use(patch: Report, *, in_full: bool) -> str:
         notes[0] += " and uncounted graph replays"
     if saved is not None and in_full:
         notes.append(f"saved {_duration(saved)}")
-    if speedup and (saved is None or in_full):
+    if speedup and (patch["estimated_calls"] < patch["calls"] or in_full):
         notes.append(f"up to {speedup:.1f}x in trials")
     return f"{patch['name']} ({', '.join(notes)})"
 
