@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import getpass
 import os
 import platform
 import re
@@ -18,6 +20,8 @@ from rocm_boost.settings import Settings
 
 FORMAT = 1
 _FOLDERS = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|~)?[\\/]+(?:[^\\/\s'"()]+[\\/]+)+""")
+_COMMON_NAMES = {"amd", "gpu", "rocm", "root", "torch", "triton", "user", *registry.LIBRARIES}
+"""As a user's or a machine's, these name nobody, and a reason needs the words."""
 
 
 def build(device: Device, command: str, **findings: Any) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def command(user: Settings, arguments: Sequence[str]) -> str:
 
 
 def _published(value: Any, key: str = "") -> Any:
-    """As plain data, with figures rounded and no folder in a reason."""
+    """As plain data, with figures rounded and nothing personal in a reason."""
     if dataclasses.is_dataclass(value):
         value = vars(value)
     if isinstance(value, Mapping):
@@ -74,12 +78,26 @@ def _published(value: Any, key: str = "") -> Any:
         return [_published(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.4g}")
-    return _without_folders(value) if key == "reason" and value else value
+    return _without_names(_without_folders(value)) if key == "reason" and value else value
 
 
 def _without_folders(text: str) -> str:
     # These may hold spaces, which the pattern takes for a path's end.
     for folder in sorted({sys.prefix, os.path.expanduser("~")}, key=len, reverse=True):
         if len(folder) > 1:
-            text = text.replace(folder, "~")
+            # Windows takes either slash and any case, and an error doubles its backslashes.
+            pattern = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]+", folder)))
+            text = re.sub(pattern, "~", text, flags=re.IGNORECASE)
     return _FOLDERS.sub("", text)
+
+
+def _without_names(text: str) -> str:
+    """Caches are named after the user, and a socket's error names the machine."""
+    names = {platform.node(): "<host>"}
+    with contextlib.suppress(OSError, KeyError, ImportError):  # A container's user may have none.
+        names[getpass.getuser()] = "<user>"
+    for name, mask in names.items():
+        if len(name) > 2 and name.lower() not in _COMMON_NAMES:
+            word = rf"(?<![^\W_]){re.escape(name)}(?![^\W_])"  # An underscore ends a word too.
+            text = re.sub(word, mask, text, flags=re.IGNORECASE)
+    return text

@@ -43,10 +43,17 @@ def _silenced() -> Iterator[int]:
     with open(os.devnull, "wb") as nowhere:
         for number in saved:
             os.dup2(nowhere.fileno(), number)
+    # On Windows a console's own stream raises now. A host may keep this one, so it stays open.
+    stream = open(  # noqa: SIM115
+        2, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False
+    )
     try:
-        yield saved[2]
+        with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
+            yield saved[2]
     finally:
-        sys.stderr.flush()
+        stream.flush()
+        with contextlib.suppress(OSError):
+            sys.stderr.flush()
         for number, copy in saved.items():
             os.dup2(copy, number)
             os.close(copy)

@@ -14,11 +14,13 @@ import pytest
 import torch
 
 from rocm_boost import cli, registry
-from rocm_boost.bench import comparison, stopwatch, verdict, workloads
+from rocm_boost.bench import comparison, progress, stopwatch, verdict, workloads
+from rocm_boost.bench.document import build as build_document
 from rocm_boost.bench.workloads import Job
 from rocm_boost.bench.workloads import diffusers as builders
 from rocm_boost.cli import bench
 from rocm_boost.dispatch.patch import Example
+from rocm_boost.hardware.devices import CPU, Device
 from rocm_boost.ops import chunked
 from rocm_boost.patches import PATCHES
 from rocm_boost.state import process
@@ -135,6 +137,28 @@ def test_a_cpu_gets_a_short_verdict(command, two_examples, monkeypatch):
     monkeypatch.setenv("ROCM_BOOST_LOG", "info")
     command(code=1)
     assert "compiler's chatter" in command.stderr
+
+
+def test_a_host_may_print_while_a_windows_console_is_silenced(capfd, monkeypatch):
+    class Console:
+        """On Windows it refuses to write once its descriptor leads anywhere else."""
+
+        def write(self, _text):
+            if os.path.sameopenfile(2, nowhere.fileno()):
+                raise OSError("[WinError 6] The handle is invalid")
+
+        def flush(self):
+            pass
+
+    with open(os.devnull, "wb") as nowhere, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", Console())
+        patch.setattr(sys, "stderr", sys.stdout)
+        with progress.on_one_line():
+            kept = sys.stderr  # As a host's log handler does.
+            print("a host's chatter \udcff")
+            print("a host's chatter", end="", file=kept)
+    print("a later warning", file=kept)
+    assert capfd.readouterr() == ("", "a later warning\n")
 
 
 def test_a_verdict_gives_every_fault_but_few_other_causes():
@@ -267,6 +291,30 @@ def test_a_patch_that_fails_at_any_point_gets_no_ratio(command, gpu, monkeypatch
     assert (entry["outcome"], entry["ratio"], entry["boosted"]["ms"]) == ("failed", None, None)
     assert "y.so" in entry["reason"]
     assert "lice" not in entry["reason"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "published"),
+    [
+        (repr(r"C:\Users\Alice Smith\AppData\x.dll"), "'x.dll'"),
+        ("no c:/users/alice smith/.triton/x.dll", "no x.dll"),
+        ("cannot make /tmp/torchinductor_asmith", "cannot make torchinductor_<user>"),
+        ("Unable to find address for: study-pc", "Unable to find address for: <host>"),
+        ("blacksmith and asmithy stay", "blacksmith and asmithy stay"),
+    ],
+)
+def test_a_reason_names_no_user_and_no_host(monkeypatch, reason, published):
+    monkeypatch.setenv("HOME", r"C:\Users\Alice Smith")
+    monkeypatch.setenv("LOGNAME", "asmith")
+    monkeypatch.setattr("platform.node", lambda: "Study-PC")
+    assert build_document(Device(CPU, "CPU"), "", reason=reason)["reason"] == published
+
+
+def test_a_user_named_after_a_host_leaves_its_reasons_readable(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "vllm")
+    monkeypatch.setattr("platform.node", lambda: "a")
+    reason = "a model needs vLLM"
+    assert build_document(Device(CPU, "CPU"), "", reason=reason)["reason"] == reason
 
 
 def test_out_of_memory_skips_the_example_and_not_the_run(command, gpu):

@@ -11,11 +11,12 @@ from rocm_boost import installed
 GIB = 2**30
 _FEW_COMPUTE_UNITS = 16
 """A GPU with fewer is a laptop's. It shares plenty of memory, but is too slow to fill it."""
-_PACKAGES = {
+MISSING = {
     "diffusers": "Diffusers is not installed",
     "gguf": "needs the gguf package",
     "vllm": "vLLM is not installed",
 }
+"""Why a model is skipped, by the package that it lacks."""
 
 
 class Size(NamedTuple):
@@ -55,7 +56,7 @@ class Model:
 
     @property
     def obstacle(self) -> str | None:
-        return next((_PACKAGES[p] for p in self.packages if not installed.version(p)), None)
+        return next((MISSING[p] for p in self.packages if not installed.version(p)), None)
 
 
 def size_for(free_bytes: int, compute_units: int) -> Size:

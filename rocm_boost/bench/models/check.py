@@ -10,7 +10,7 @@ class Check:
 
     def __init__(self, tolerance: float, stock: Side, boosted: Side, job: int) -> None:
         self._tolerance, self._stock, self._boosted, self._job = tolerance, stock, boosted, job
-        self._has_reference = False
+        self._has_reference = self._has_matched_stock = False
         self.is_right = self.is_wrong = False
         self.difference: float | None = None
         self.remark: str | None = None
@@ -30,22 +30,31 @@ class Check:
                 self._weigh(deadline)
 
     def _weigh(self, deadline: float) -> None:
+        by = "" if self.difference is None else f" by {self.difference:.0%}"
         if self._is_close(self.difference):
+            self._has_matched_stock = True
             self._find(None, is_right=True)
-        elif self._agrees_with_reference(deadline):
-            self._find("stock's fused attention is wrong, and the boosted right", is_right=True)
-        elif not self._stock.is_finite and not self._has_reference:
-            self._find("the stock output is not finite, so nothing could be checked")
-        else:
-            by = "" if self.difference is None else f" by {self.difference:.0%}"
+        elif self._has_matched_stock:
             self._find(f"the outputs differ{by}", is_wrong=True)
+        else:
+            self._consult_reference(f"the outputs differ{by}", deadline)
 
-    def _agrees_with_reference(self, deadline: float) -> bool:
-        """A repair is meant to differ from stock."""
-        path = self._stock.path("reference")
-        if not self._has_reference:
-            self._has_reference = bool(self._stock.call(deadline, "run_reference", self._job, path))
-        return self._has_reference and self._is_close(self._difference(path, deadline))
+    def _consult_reference(self, disagreement: str, deadline: float) -> None:
+        """A repair is meant to differ from stock, so a reference that fails blames neither."""
+        stock, path = self._stock, self._stock.path("reference")
+        is_finite = self._has_reference or stock.call(deadline, "run_reference", self._job, path)
+        if is_finite:
+            self._has_reference = True
+            if self._is_close(self._difference(path, deadline)):
+                self._find("stock's fused attention is wrong, and the boosted right", is_right=True)
+            elif not self._boosted.stop:
+                self._find(disagreement, is_wrong=True)
+        elif not stock.is_finite:
+            self._find("the stock output is not finite, so nothing could be checked")
+        elif is_finite is None and not stock.stop:  # This job has no reference.
+            self._find(disagreement, is_wrong=True)
+        else:
+            self._find(f"{disagreement}, and math attention gave no answer")
 
     def _difference(self, expected_path: str, deadline: float) -> float | None:
         boosted = self._boosted

@@ -126,7 +126,8 @@ class Comparison:
             if side not in has_enough
         ]
         if lacks or not check.is_right:
-            return INCOMPLETE, "; ".join(lacks) or check.remark or "no time was left for the check"
+            causes = "; ".join(filter(None, [*lacks, check.remark]))
+            return INCOMPLETE, causes or "no time was left for the check"
         return rows.OK, check.remark
 
     def _note_costs(self) -> None:

@@ -18,6 +18,7 @@ OFFLINE = {
 _FOLDERS = (
     "ROCM_BOOST_HOME",
     # A kernel or a search result that one side left must not shorten the other's first run.
+    "AMD_COMGR_CACHE_DIR",  # ROCm's compiler, through which MIOpen builds its kernels.
     "MIOPEN_CUSTOM_CACHE_DIR",
     "MIOPEN_USER_DB_PATH",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -39,7 +40,7 @@ def variables(folder: Path, *, is_boosted: bool, gpu: int = 0) -> dict[str, str]
         path = folder / str(number)  # Short, since hosts put sockets there.
         path.mkdir(parents=True)
         found[name] = str(path)
-    return found
+    return found | dict.fromkeys(("TEMP", "TMP"), found["TMPDIR"])  # As Windows names it.
 
 
 def _only_visible(gpu: int) -> dict[str, str]:

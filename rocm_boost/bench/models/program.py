@@ -15,7 +15,7 @@ from rocm_boost.bench.models.job import Job
 from rocm_boost.hardware import devices
 from rocm_boost.patches import PATCHES
 from rocm_boost.state import process
-from rocm_boost.tuning import store, timer
+from rocm_boost.tuning import timer
 from rocm_boost.verdicts import State
 
 
@@ -49,20 +49,22 @@ class Program:
         torch.save(output, path)
         return self._end_turn(seconds=seconds, is_finite=bool(output.isfinite().all()))
 
-    def run_reference(self, job: int, path: str) -> bool:
-        """Whether the job has one."""
-        if reference := self._jobs[job].reference:
-            torch.save(reference().cpu(), path)
-            workbench.release_memory(self._device)
-        return reference is not None
+    def run_reference(self, job: int, path: str) -> bool | None:
+        """Whether the output, which it saves at `path`, is finite. None if the job has none."""
+        if (reference := self._jobs[job].reference) is None:
+            return None
+        output = reference().cpu()
+        torch.save(output, path)
+        workbench.release_memory(self._device)
+        return bool(output.isfinite().all())
 
     def sample(self, job: int) -> dict[str, Any]:
-        device, before = self._device, _trial_seconds()
+        device, before = self._device, _measuring_so_far()
         if device.is_gpu:
             torch.cuda.reset_peak_memory_stats(device.index)
         times = self._jobs[job].seconds()
         peak = torch.cuda.max_memory_allocated(device.index) / 2**20 if device.is_gpu else None
-        return self._end_turn(times=times, peak_mib=peak, had_trial=_trial_seconds() > before)
+        return self._end_turn(times=times, peak_mib=peak, had_trial=_measuring_so_far() != before)
 
     def difference(self, path: str, expected_path: str) -> float | None:
         return difference(*(torch.load(each, weights_only=True) for each in (path, expected_path)))
@@ -80,7 +82,7 @@ class Program:
             **answer,
             "patches": {name: count for name, count in calls.items() if count},
             "variables": [name for name, v in process.variables.items() if v.state is State.ON],
-            "trial_seconds": _trial_seconds(),
+            "trial_seconds": process.measuring_seconds,
             "failure": next(failures, None),
         }
 
@@ -94,6 +96,6 @@ def difference(output: torch.Tensor, expected: torch.Tensor) -> float | None:
     return worst if math.isfinite(worst) else None
 
 
-def _trial_seconds() -> float:
-    """The store started empty, so all that it holds was spent here."""
-    return sum(result.seconds for result in store.current().all().values())
+def _measuring_so_far() -> tuple[float, int]:
+    """The time of all trials, and the calls that a convolution's runner-up has been tried on."""
+    return process.measuring_seconds, sum(len(times) for _, times in process.overseen.values())

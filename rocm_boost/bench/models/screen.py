@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rocm_boost.bench import rows, table
+from rocm_boost.bench.models.catalog import MISSING
 from rocm_boost.bench.models.results import BOOSTED, INCOMPLETE, STOCK
 from rocm_boost.console import WIDTH, printable
 
@@ -17,14 +19,16 @@ HEIGHT = 23
 _TIMES = "{:<26}{:>10}{:>10}{:>8}{:>15}{:>10}"
 _FIRST_RUNS = "{:<11}{:>7}{:>9}{:>8}  {}"
 _NOISY = 0.1
+_OUT_OF_TIME = re.compile(r"did not [a-z ]+ in \d+ s|no time")
 
 
 def render(document: Entry) -> str:
     models = document["models"]
     header = _TIMES.format("", "Stock", "Boosted", "Ratio", "Peak GiB", "Differs")
+    is_timed = any(_is_timed(row) for model in models for row in model["rows"])
     parts = [
         list(_heading(document)),
-        [header, *(line for model in models for line in _times(model))],
+        [header] * is_timed + [line for model in models for line in _times(model)],
         list(_first_runs(models)),
         list(_footing(document)),
     ]
@@ -50,13 +54,17 @@ def _times(model: Entry) -> Iterator[str]:
     """Rows that share their fate share one line about it."""
     for remark, group in itertools.groupby(model["rows"], _remark):
         found = list(group)
-        if any(row[STOCK]["ms"] or row[BOOSTED]["ms"] for row in found):
+        if any(map(_is_timed, found)):
             yield from map(_figures, found)
             if remark:
                 yield f"  {remark}"
         else:
             is_whole = len(found) == len(model["rows"])
             yield f"{model['title'] if is_whole else found[0]['work'].partition(':')[0]}: {remark}"
+
+
+def _is_timed(row: Entry) -> bool:
+    return bool(row[STOCK]["ms"] or row[BOOSTED]["ms"])
 
 
 def _remark(row: Entry) -> str:
@@ -116,11 +124,21 @@ def _footing(document: Entry) -> Iterator[str]:
     if any(row["ratio"] for row in found):
         rough = " ~: noisy, or one sample." if any(map(_is_rough, found)) else ""
         yield f"Random weights. A ratio below 1 is a loss.{rough}"
-    unfinished = [m["model"] for m in models if any(r["outcome"] == INCOMPLETE for r in m["rows"])]
-    if unfinished and len(models) > 1:
-        yield f"If time ran out, run one model: `rocm-boost bench --models {unfinished[0]}`."
+    tried = [m for m in models if any(row["outcome"] != rows.SKIPPED for row in m["rows"])]
+    late = [m["model"] for m in tried if any(map(_ran_out_of_time, m["rows"]))]
+    if late and len(tried) > 1:
+        yield f"Time ran out. Give one model all of it: `rocm-boost bench --models {late[0]}`."
+    reasons = {row["reason"] for row in found}
+    if MISSING["diffusers"] in reasons:
+        yield "FLUX and Wan need `pip install diffusers gguf`, which leaves torch as it is."
+    elif MISSING["gguf"] in reasons:
+        yield "FLUX Q4_K needs `pip install gguf`."
     if variables := sorted({name for model in models for name in model["variables"]}):
         yield f"Also on for the boosted runs: {', '.join(variables)}."
+
+
+def _ran_out_of_time(row: Entry) -> bool:
+    return row["outcome"] == INCOMPLETE and bool(_OUT_OF_TIME.search(row["reason"]))
 
 
 def _clipped(line: str) -> str:

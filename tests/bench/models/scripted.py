@@ -63,9 +63,11 @@ class Program:
         return self.turn("run", seconds=self.next("first", 1.0), is_finite=math.isfinite(output))
 
     def run_reference(self, _job, path):
-        if (output := self.next("reference")) is not None:
-            Path(path).write_text(str(output))
-        return output is not None
+        self.turn("run_reference")
+        if (output := self.next("reference")) is None:
+            return None
+        Path(path).write_text(str(output))
+        return math.isfinite(float(output))
 
     def sample(self, _job):
         seconds = self.next("seconds", 0.03 if self.side == "stock" else 0.01)

@@ -152,6 +152,22 @@ def test_a_repair_is_not_called_wrong(command, output):
     assert "stock's fused attention is wrong" in row["reason"]
 
 
+@pytest.mark.parametrize(
+    ("stock", "cause"),
+    [
+        ({"output": 5, "run_reference": "no memory"}, "stock ran out of memory"),
+        ({"output": "nan", "reference": "nan"}, "the stock output is not finite"),
+        ({"output": 5, "reference": "nan"}, "math attention gave no answer"),
+    ],
+)
+def test_a_repair_is_not_called_wrong_for_want_of_a_reference(command, stock, cause):
+    document = command("flux", "wan", wan={"stock": stock})
+    _, row = rows_of(document)
+    assert (row["outcome"], row["ratio"]) == ("incomplete", None)
+    assert cause in row["reason"]
+    assert "time ran out" not in screen.render(document).lower()
+
+
 def test_an_error_on_both_sides_is_not_ours_and_names_no_folder(command, monkeypatch):
     monkeypatch.setenv("HOME", "/home/Alice Smith")
     document = command("wan", wan={"stock": {"load": "crash"}, "boosted": {"load": "raise"}})
@@ -182,7 +198,17 @@ def test_missing_hosts_are_skipped_and_get_no_time(command, diary, monkeypatch):
     page = screen.render(command("flux-q4", "vllm"))
     assert "FLUX Q4_K: skipped: needs the gguf package" in page
     assert "vLLM: skipped: vLLM is not installed" in page
+    assert "`pip install gguf`" in page
     assert not events(diary)
+
+
+def test_with_torch_alone_it_gives_a_next_step_and_no_empty_table(command, monkeypatch):
+    real = installed.version
+    monkeypatch.setattr(installed, "version", lambda p: real(p) if p == "torch" else None)
+    page = screen.render(command())
+    assert "Ratio" not in page
+    assert "`pip install diffusers gguf`" in page
+    assert fits(page)
 
 
 def test_workers_get_the_users_switches_but_not_the_users_store(command, diary, monkeypatch):
@@ -195,9 +221,10 @@ def test_workers_get_the_users_switches_but_not_the_users_store(command, diary, 
     boosted = {name: seen["boosted"].get(f"ROCM_BOOST_{name}") for name in chosen}
     assert boosted == chosen | {"TUNING": None}
     assert "ROCM_BOOST_DISABLE=rope ROCM_BOOST_ENABLE=gguf" in document["command"]
-    for name in ("ROCM_BOOST_HOME", "TRITON_CACHE_DIR", "MIOPEN_USER_DB_PATH"):
+    caches = ("TRITON_CACHE_DIR", "MIOPEN_USER_DB_PATH", "AMD_COMGR_CACHE_DIR")
+    for name in ("ROCM_BOOST_HOME", *caches, "TMPDIR", "TEMP", "TMP"):
         folders = {variables[name] for variables in seen.values()} - {os.environ.get(name)}
-        assert len(folders) == 2
+        assert len(folders) == 2, name
         assert not any(map(os.path.exists, folders))
     for variables in seen.values():
         assert (variables["HF_HUB_OFFLINE"], variables["VLLM_NO_USAGE_STATS"]) == ("1", "1")

@@ -13,7 +13,8 @@ from rocm_boost import cli
 from rocm_boost.bench.models import catalog, comparison, flux, job, llama, program, schedule
 from rocm_boost.bench.models.results import Result
 from rocm_boost.hardware.devices import CPU, Device
-from rocm_boost.tuning import timer
+from rocm_boost.state import process
+from rocm_boost.tuning import conditions, timer
 
 MODELS = {model.name: model for model in catalog.models(catalog.SIZES[0])}
 THE_CPU = Device(CPU, "CPU")
@@ -95,6 +96,21 @@ def test_a_short_call_is_warmed_and_a_slow_one_runs_once(monkeypatch, cold, warm
     monkeypatch.setattr(timer, "clock", lambda: sum(spent))
     found = job.of_call(lambda: spent.append(warm if spent else cold), THE_CPU).seconds()
     assert (found, len(spent)) == ([pytest.approx(warm)], calls)
+
+
+@pytest.mark.parametrize(
+    ("measuring", "trial_seconds"),
+    [
+        pytest.param(lambda: conditions.spend(3.0), 3, id="a trial that is given up"),
+        pytest.param(lambda: process.overseen.update(x=([1, 1], [9])), 0, id="a runner-up's call"),
+    ],
+)
+def test_a_sample_is_marked_for_measuring_that_stores_nothing(measuring, trial_seconds):
+    running, turns = program.Program("builtins:list"), iter([measuring, list])
+    running._device, running._jobs = THE_CPU, [job.Job(None, lambda: next(turns)() or [1.0])]
+    first, second = running.sample(0), running.sample(0)
+    assert (first["had_trial"], second["had_trial"]) == (True, False)
+    assert second["trial_seconds"] == trial_seconds
 
 
 @pytest.mark.slow
