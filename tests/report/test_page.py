@@ -63,8 +63,10 @@ def test_the_last_run_comes_first_and_its_saving_is_called_an_estimate(
     assert ("app0.py" in text, "app0.py" in full) == (False, True)
 
 
-def test_patches_are_grouped_by_what_they_do_on_this_card(installation, show):
+def test_patches_are_grouped_by_what_they_do_on_this_card(installation, show, monkeypatch):
     installation.uninstall("vllm", "sglang")
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("vllm", "sglang")]:
+        monkeypatch.delitem(sys.modules, name)  # An earlier test may have imported them.
     text = words(show(status_on("gfx1100", disable="gguf")))
     assert "Runs none yet" in text
     assert "Repairs wide-heads, attention-fallback, patch-embedding Speed-ups miopen To" in text

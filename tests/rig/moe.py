@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from rocm_boost.bench import workloads
 from rocm_boost.bench.workloads import vllm_moe
 from rocm_boost.bench.workloads.inputs import Inputs
-from rocm_boost.hosts.vllm.moe import SITES
+from rocm_boost.hosts.vllm.block_fp8 import SITE as BLOCK_FP8
+from rocm_boost.hosts.vllm.moe import FUSED_MOE
 
 NAME = "moe-tile"
 SMALL = {"experts": 4, "top_k": 2, "hidden": 128, "width": 16}
@@ -22,7 +23,7 @@ SCHEMES = {
     "fp8-rows": {"weights": "fp8"},
 }
 
-fused_moe, fp8_utils = (importlib.import_module(site.modules[0]) for site in SITES)
+fused_moe, fp8_utils = (importlib.import_module(site.modules[0]) for site in (FUSED_MOE, BLOCK_FP8))
 KERNELS = (
     fused_moe.fused_moe_kernel,
     fused_moe.fused_moe_kernel_gptq_awq,
