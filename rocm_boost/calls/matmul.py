@@ -23,17 +23,13 @@ class MatmulSpec(Spec):
 
     @property
     def size(self) -> str | None:
-        if self.is_bound_by_weights:
+        if self.m < sizes.MIN_MATRIX_ROWS:
             repays = sizes.repays_a_trial(decode_bytes=self.weight_bytes, replayed=self.replayed)
         else:
             repays = sizes.repays_a_trial(
                 flops=2 * self.m * self.n * self.k, replayed=self.replayed
             )
         return sizes.of_rows(self.m) if repays else None
-
-    @property
-    def is_bound_by_weights(self) -> bool:
-        return self.m < sizes.MIN_MATRIX_ROWS
 
     @property
     def sizes(self) -> dict[str, int]:

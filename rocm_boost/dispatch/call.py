@@ -42,11 +42,6 @@ class Spec(TrialSpec):
         """Whether its sizes change at every step, so that deciding each would cost too much."""
         return False
 
-    @property
-    def is_bound_by_weights(self) -> bool:
-        """Whether reading the weights sets its pace, so that its time grows less than `work`."""
-        return False
-
 
 class Call(TrialCall):
     """One intercepted call. `TrialCall` has the other methods: `stock`, `inputs` and `seeded`."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from rocm_boost import documents
 from rocm_boost.documents import BadDocument, field
-from rocm_boost.tuning.results import OUTCOMES, Candidate, Key, Result, Sizes, Stack, Timing
+from rocm_boost.tuning.results import OUTCOMES, Candidate, Key, Result, Saving, Sizes, Stack, Timing
 
 FORMAT = 2
 MAX_BYTES = 16 * 2**20
@@ -49,7 +49,8 @@ def to_json(result: Result) -> dict[str, Any]:
         **{name: getattr(result, name) for name in _PLAIN_FIELDS},
         "smallest": dict(result.smallest),
         "largest": dict(result.largest),
-        **({} if result.work is None else {"work": result.work}),
+        "work": result.work,
+        "savings": [each._asdict() for each in result.savings],
     }
 
 
@@ -94,6 +95,7 @@ def _from_format_1(entry: Any) -> dict[str, Any]:
 
 
 _KEY_FIELDS = {"site": str, "shape": str, "size": str, "replayed": bool, "part": int}
+_OPTIONAL: dict[str, Any] = {"work": None, "savings": []}
 _PLAIN_FIELDS = {
     "example": str,
     "tuned": bool,
@@ -136,6 +138,14 @@ def _sizes(entry: object, name: str) -> Sizes:
     return tuple((field({name: axis}, name, str), field(sizes, axis, int)) for axis in sizes)
 
 
+def _savings(entry: dict[str, Any]) -> tuple[Saving, ...]:
+    found = []
+    for each in field(entry, "savings", list):
+        found.append(Saving(field(each, "work", int), field(each, "ms", float, signed=True)))
+        _only(each, *Saving._fields)
+    return tuple(found)
+
+
 def _stack(entry: dict[str, Any]) -> Stack:
     names = [each.name for each in dataclasses.fields(Stack)]
     _only(entry, *names)
@@ -147,7 +157,10 @@ def _stack(entry: dict[str, Any]) -> Stack:
 
 def _result(entry: Any) -> Result:
     stack = _stack(field(entry, "stack", dict))
-    _only(entry, *Key._fields, *_PLAIN_FIELDS, "choice", "timings", "smallest", "largest", "work")
+    entry = _OPTIONAL | entry
+    _only(
+        entry, *Key._fields, *_PLAIN_FIELDS, "choice", "timings", "smallest", "largest", *_OPTIONAL
+    )
     choice = field(entry, "choice", dict, optional=True)
     return Result(
         Key(stack, *(field(entry, name, kind) for name, kind in _KEY_FIELDS.items())),
@@ -155,6 +168,7 @@ def _result(entry: Any) -> Result:
         tuple(_timing(timing) for timing in field(entry, "timings", list)),
         smallest=_sizes(entry, "smallest"),
         largest=_sizes(entry, "largest"),
-        work=field(entry, "work", int) if "work" in entry else None,
+        work=field(entry, "work", int, optional=True),
+        savings=_savings(entry),
         **{name: field(entry, name, kind) for name, kind in _PLAIN_FIELDS.items()},
     )

@@ -13,7 +13,7 @@ from rocm_boost.tuning.check import Case, Checker
 from rocm_boost.tuning.conditions import Postponed
 from rocm_boost.tuning.contest import Contest
 from rocm_boost.tuning.race import Race, fewest_rounds
-from rocm_boost.tuning.results import STOCK, Candidate, Result
+from rocm_boost.tuning.results import STOCK, Candidate, Result, Saving
 from rocm_boost.tuning.trial_call import TrialCall, TrialSpec
 
 _SEEDED_SECONDS = 0.1
@@ -157,12 +157,19 @@ class Heat:
                 if rival != winner:
                     rivals[Lane(winner, len(cases))] = Lane(rival, len(cases))
                     cases.append(case)
+        savings = []
         if rivals:
             race = self._race(cases, rivals)
             unbounded = (lane for lane in rivals if cases[lane.case].spec in lookalikes)
             if any(verdict.is_clearly_slower(race, lane) for lane in unbounded):
                 return False
             slower += [cases[lane.case].spec for lane in rivals if verdict.is_slower(race, lane)]
+            savings = [
+                Saving(spec.work, round((race.seconds(rival) - race.seconds(lane)) * 1e3, 4))
+                for lane, rival in rivals.items()
+                if rival.candidate == STOCK and (spec := cases[lane.case].spec) not in lookalikes
+            ]
+        self._checker.record = dataclasses.replace(self._checker.record, savings=tuple(savings))
         self._exclude(slower)
         return True
 

@@ -112,6 +112,13 @@ Sizes = tuple[tuple[str, int], ...]
 """Some of a call's sizes, by name."""
 
 
+class Saving(NamedTuple):
+    """How much sooner than the stock call a candidate ends, on a call of so much work."""
+
+    work: int
+    ms: float
+
+
 @dataclass(frozen=True)
 class Timing:
     candidate: Candidate
@@ -142,6 +149,8 @@ class Result:
     """A program captures such calls, and does not say when it is warming up for that."""
     work: int | None = None
     """The `TrialSpec.work` of the call that was timed, if that is known."""
+    savings: tuple[Saving, ...] = ()
+    """Those of the choice at the edges of the class, where it raced the stock call."""
 
     def covers(self, sizes: Mapping[str, int]) -> bool:
         return all(sizes.get(name, bound) >= bound for name, bound in self.smallest) and all(

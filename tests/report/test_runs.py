@@ -8,7 +8,7 @@ from rocm_boost.calls.linear.spec import LinearSpec
 from rocm_boost.dispatch import gain
 from rocm_boost.hardware.devices import Device
 from rocm_boost.tuning import conditions
-from rocm_boost.tuning.results import STOCK, Candidate, Result, Timing
+from rocm_boost.tuning.results import STOCK, Candidate, Result, Saving, Timing
 from tests.rig.boost import boosted
 from tests.rig.installation import patch
 from tests.rig.records import record_this_process
@@ -23,6 +23,7 @@ def last_run():
 
 def test_the_estimate_is_the_trials_gain_at_each_calls_own_size(scripted):
     scripted.seconds |= {"stock": 0.030, "kernel": 0.010}
+    scripted.pace = lambda way, queries, keys: queries * keys / 1000**2
     with boosted(disable=RIVALS):
         start = scripted.now
         for _ in range(3):
@@ -33,7 +34,7 @@ def test_the_estimate_is_the_trials_gain_at_each_calls_own_size(scripted):
     with boosted(disable=RIVALS):  # Another process, and another size in that class.
         scripted.call(tokens=900)
         second = last_run()
-    assert second["estimated_seconds_saved"] == pytest.approx(0.020 * 0.9**2)
+    assert second["estimated_seconds_saved"] == pytest.approx(0.020 * 0.9**2, rel=1e-3)
     kernel = patch(second, "attention-kernel")
     assert (kernel["calls"], kernel["estimated_calls"], kernel["speedup"]) == (1, 1, 3.0)
     assert (second["trial_seconds"], second["reasons"]) == (0, [])
@@ -118,24 +119,37 @@ def test_a_repair_does_not_hide_why_nothing_was_boosted(scripted):
     assert run["reasons"] == ["a call at diffusers.dispatch: it is too small to repay a trial"]
 
 
+def test_a_fixed_cost_of_the_stock_call_does_not_grow_with_the_call(scripted):
+    def pace(way, queries, keys):
+        return queries * keys / 600**2 + 2 * (way == "stock")
+
+    scripted.pace = pace
+    with boosted(disable=RIVALS):
+        scripted.call(tokens=600)
+    with boosted(disable=RIVALS):
+        scripted.call(tokens=1000)
+        assert last_run()["estimated_seconds_saved"] == pytest.approx(0.020)
+
+
 @pytest.mark.parametrize(
-    ("timed", "called", "work", "ms"),
+    ("rows", "known", "ms"),
     [
-        (1024, 2048, True, 1.2),
-        (1, 8, True, 0.6),
-        (1024, 1024, False, 0.6),
-        (1024, 999, False, None),
+        (2000, {"work": 1000}, 1.2),
+        (500, {"work": 1000}, 0.3),
+        (1500, {"work": 1000, "savings": (Saving(2000, 0.8),)}, 0.7),
+        (4000, {"work": 1000, "savings": (Saving(2000, 0.8),)}, 1.2),
+        (2002, {"work": 1000, "savings": (Saving(1001, 0.7),)}, 1.4),
+        (2000, {"work": 1000, "savings": (Saving(1001, 0.5),)}, 0.5),
+        (1000, {}, 0.6),
+        (999, {}, None),
     ],
-    ids=["more rows", "the same weights", "format 1", "format 1 at another size"],
+    ids=["up", "down", "between", "beyond", "noisy up", "noisy down", "format 1", "and resized"],
 )
-def test_how_a_gain_grows_with_the_call(timed, called, work, ms):
-    first, later = (
-        LinearSpec(Device(0, "card"), "float16", m, 4096, 4096) for m in (timed, called)
-    )
-    ours = Candidate("gemm")
+def test_how_a_saving_grows_with_the_call(rows, known, ms):
+    spec, ours = LinearSpec(Device(0, "card"), "float16", rows, 4096, 4096), Candidate("gemm")
     timings = (Timing(STOCK, "timed", 1.0), Timing(ours, "timed", 0.4))
-    result = Result(None, ours, timings, first.example, work=first.work if work else None)
-    assert gain.estimate(later, ours, result) == (2.5, ms and pytest.approx(ms / 1e3))
+    result = Result(None, ours, timings, "M 1000", **known)
+    assert gain.estimate(spec, ours, result) == (2.5, ms and pytest.approx(ms / 1e3))
 
 
 def test_training_is_the_reason(scripted):

@@ -42,6 +42,12 @@ def test_format_2_opens_whole_and_is_written_back_the_same():
     assert json.loads(formats.dumps(SAMPLES)) == json.loads(FORMAT_2.read_bytes())
 
 
+def test_format_2_may_lack_the_keys_for_estimates():
+    document = json.loads(FORMAT_2.read_bytes())
+    del document["results"][0]["work"], document["results"][0]["savings"]
+    assert formats.loads(json.dumps(document).encode()) == SAMPLES
+
+
 def test_a_stacks_file_keeps_its_name(tmp_path):
     assert (
         store.Store(tmp_path).file_of(SAMPLES[0].key.stack)

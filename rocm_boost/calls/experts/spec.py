@@ -60,10 +60,6 @@ class ExpertsSpec(Spec):
         return self.tokens <= _SHORT
 
     @property
-    def is_bound_by_weights(self) -> bool:
-        return self.is_short
-
-    @property
     def rows(self) -> int:
         return self.tokens * self.top_k
 

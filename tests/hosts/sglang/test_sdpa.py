@@ -1,6 +1,7 @@
 """The repairs in SGLang's own code: its VAEs, which call SDPA themselves, and its SDPA backend."""
 
 import importlib
+import importlib.util
 import re
 import sys
 from unittest import mock
@@ -34,7 +35,8 @@ NOT_FOR_AMD = r"sglang\.(multimodal_gen\.test|test|srt\.hardware_backend)\..+"
 
 def vae(name):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "sgl_kernel", mock.Mock())  # Compiled ops, which no test calls.
+        if "sgl_kernel" not in sys.modules and not importlib.util.find_spec("sgl_kernel"):
+            patch.setitem(sys.modules, "sgl_kernel", mock.Mock())  # No test calls these ops.
         return importlib.import_module(f"{RUNTIME}.models.vaes.{name}")
 
 
