@@ -86,7 +86,7 @@ def test_without_torch_it_says_what_is_missing_and_the_next_step(installation, s
     assert "because torch is not installed" in text.splitlines()[1]
     assert "Next Install a ROCm build of torch" in words(text)
     assert "gfx1100 (RDNA 3)" in text
-    assert "unsupported" not in text
+    assert [word for word in ("unsupported", "Unused", "Runs") if word in text] == []
 
 
 def test_a_warning_comes_first_and_is_not_said_twice(installation, show):

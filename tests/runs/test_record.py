@@ -50,8 +50,9 @@ def test_any_edit_is_refused_or_can_be_shown(data):
         (b"", "not JSON"),
         (b'{"format": 2}', "a newer rocm-boost wrote it"),
         (b" " * 2**17, "larger than 64 KiB"),
+        (FORMAT_1.read_bytes().replace(b"1798769400.25", b"1e15"), "'updated' is out of range"),
     ],
-    ids=["empty", "newer", "huge"],
+    ids=["empty", "newer", "huge", "late_date"],
 )
 def test_a_bad_file_is_named_and_hides_no_other(boost_home, content, cause):
     good, bad = (folder.file_of(boost_home / "runs", digit * 16, "0" * 8) for digit in "01")
