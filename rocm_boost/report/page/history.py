@@ -16,13 +16,16 @@ def rows(report: Report, *, in_full: bool) -> Iterator[Row]:
     runs, record = report["runs"], report["record"]
     for number, run in enumerate(runs if in_full else runs[:_RUNS_SHOWN]):
         label, details = "Earlier" if number else "Last run", _details(run, in_full=in_full)
+        title, outcome = _title(run), _outcome(run)
+        headline = f"{title}: {outcome or _kinds(run)}"
         if in_full:
-            yield labelled(label, _headline(run))
+            yield labelled(label, headline)
             yield from (labelled("", detail) for detail in details)
         elif number:
-            yield labelled(label, ". ".join((_headline(run), *details)), max_lines=2)
+            text = ". ".join(filter(None, (outcome, *details)))
+            yield labelled(label, f"{title}: {text}", max_lines=2)
         else:
-            yield labelled(label, _headline(run))
+            yield labelled(label, headline)
             yield labelled("", ". ".join(details), max_lines=3)
     if record and not record["on"]:
         yield labelled("Runs", "not recorded, as ROCM_BOOST_DISABLE says")
@@ -33,7 +36,7 @@ def rows(report: Report, *, in_full: bool) -> Iterator[Row]:
     yield from _measured(report["measured"], in_full=in_full)
 
 
-def _headline(run: Report) -> str:
+def _title(run: Report) -> str:
     when = f"{datetime.fromisoformat(run['updated']).astimezone():%b %d %H:%M}"
     processes = run["processes"]
     notes = (
@@ -41,20 +44,23 @@ def _headline(run: Report) -> str:
         "simulated" if run["simulated"] else "",
         "" if run["ended"] else "no exit seen",
     )
-    return f"{run['program']} ({', '.join(filter(None, (when, *notes)))}): {_outcome(run)}"
+    return f"{run['program']} ({', '.join(filter(None, (when, *notes)))})"
 
 
-def _outcome(run: Report) -> str:
+def _outcome(run: Report) -> str | None:
+    """None if calls were taken, and none has an estimate."""
     taken, saved = [p for p in run["patches"] if p["calls"]], run["estimated_seconds_saved"]
     if saved is not None:
         unit = " of GPU time" if run["processes"] > 1 else ""
+        if saved < 0:
+            return f"lost an estimated {_duration(-saved)}{unit}"
         has_more = any(p["speedup"] and p["estimated_calls"] < p["calls"] for p in taken)
-        more = " or more" if has_more else ""
-        return (
-            f"{'saved' if saved >= 0 else 'lost'} an estimated {_duration(abs(saved))}{unit}{more}"
-        )
-    if not taken:
-        return "no call was changed" + ("" if run["ended"] else " so far")
+        return f"saved an estimated {_duration(saved)}{unit}{' or more' * has_more}"
+    return None if taken else "no call was changed" + ("" if run["ended"] else " so far")
+
+
+def _kinds(run: Report) -> str:
+    taken = (patch for patch in run["patches"] if patch["calls"])
     kinds = {"repaired" if patch["kind"] == REPAIR else "boosted" for patch in taken}
     return " and ".join(sorted(kinds))
 
