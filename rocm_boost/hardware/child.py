@@ -17,8 +17,8 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import IO, Any
 
 from rocm_boost import log
+from rocm_boost.hardware import pipe
 
-_MARK = "rocm-boost answers: "  # Drivers and libraries write to the same pipe.
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.5
 # The path comes first, so that the child finds the same torch as we do and nothing else.
@@ -78,10 +78,9 @@ def _start(request: str, variables: Mapping[str, str]) -> subprocess.Popen[bytes
         raise NoChild(f"cannot start Python: {error}") from error
 
 
-def _forward(pipe: IO[bytes], lines: queue.SimpleQueue[str | None]) -> None:
-    with pipe:
-        while line := pipe.readline(2**16):
-            lines.put(line.decode(errors="replace").strip())
+def _forward(output: IO[bytes], lines: queue.SimpleQueue[str | None]) -> None:
+    for line in pipe.lines(output):
+        lines.put(line)
     lines.put(None)
 
 
@@ -102,15 +101,14 @@ def _next_message(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(min(left, _GRACE_SECONDS))
             break
-        if line.startswith(_MARK):
-            with contextlib.suppress(ValueError):  # Another writer may have cut into the line.
-                return dict(json.loads(line.removeprefix(_MARK)))
-        last_words = line[:200] or last_words
+        if pipe.is_message(line):
+            with contextlib.suppress(ValueError):
+                return pipe.message_in(line)
+        last_words = line or last_words
     code = process.poll()
     if code is None:
         raise ChildHung(f"hung for {seconds:g} s")
-    how = (code < 0 and signal.strsignal(-code)) or f"exit status {code}"
-    raise ChildFailed(f"crashed ({how})" + (f": {last_words}" if last_words else ""))
+    raise ChildFailed(pipe.describe_crash(code, last_words))
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
@@ -135,7 +133,7 @@ def serve() -> None:
         faulthandler.dump_traceback_later(min(seconds + _GRACE_SECONDS, 10**6), exit=True, file=2)
 
     def send(**message: object) -> None:
-        os.write(1, f"\n{_MARK}{json.dumps(message)}\n".encode())
+        pipe.send(**message)
         wind_watchdog()
 
     wind_watchdog()

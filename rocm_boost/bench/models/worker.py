@@ -16,10 +16,9 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from rocm_boost import console, log
-from rocm_boost.hardware import child, devices
+from rocm_boost.hardware import child, devices, pipe
 from rocm_boost.tuning import timer
 
-_MARK = "rocm-boost answers: "  # Hosts and drivers write to the same pipe.
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5.0
 # The path comes last, so that the child finds the same torch as we do and nothing else.
@@ -100,21 +99,18 @@ class Worker:
         self._reader.join(1)
         with contextlib.suppress(queue.Empty):
             return self._answers.get_nowait()
-        how = (code < 0 and signal.strsignal(-code)) or f"exit status {code}"
-        raise Broken(f"crashed ({how})" + (f": {self._last_words}" if self._last_words else ""))
+        raise Broken(pipe.describe_crash(code, self._last_words))
 
-    def _read(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            while data := pipe.readline(2**16):
-                line = data.decode(errors="replace").strip()
-                if line.startswith(_MARK):
-                    with contextlib.suppress(ValueError):  # Another writer may have cut into it.
-                        self._answers.put(json.loads(line.removeprefix(_MARK)))
-                    self._last_words = ""
-                elif line:
-                    self._last_words = line[:200]
-                    if self._is_echoed:
-                        console.error(line.removeprefix("rocm-boost: "))
+    def _read(self, output: IO[bytes]) -> None:
+        for line in pipe.lines(output):
+            if pipe.is_message(line):
+                with contextlib.suppress(ValueError):
+                    self._answers.put(pipe.message_in(line))
+                self._last_words = ""
+            elif line:
+                self._last_words = line
+                if self._is_echoed:
+                    console.error(line.removeprefix("rocm-boost: "))
 
 
 def serve() -> None:
@@ -123,29 +119,25 @@ def serve() -> None:
     # For a hung child whose parent has been killed. This needs no interpreter lock.
     faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
     # Away from the standard input: on Windows, a thread that waits there blocks loading a DLL.
-    pipe = os.fdopen(os.dup(0), "rb", buffering=0)
+    requests = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(pipe, calls), daemon=True).start()
+    threading.Thread(target=_listen, args=(requests, calls), daemon=True).start()
     try:
         served = pkgutil.resolve_name(servant)(subject)
         while True:
             method, arguments = json.loads(calls.get())
-            _send(value=getattr(served, method)(*arguments))
+            pipe.send(value=getattr(served, method)(*arguments))
     except BaseException as error:
         is_out_of_memory = "torch" in sys.modules and devices.is_out_of_memory(error)
         log.info("the worker stopped", exc_info=True)
-        _send(error=log.summary(error), is_out_of_memory=is_out_of_memory)
+        pipe.send(error=log.summary(error), is_out_of_memory=is_out_of_memory)
     os._exit(1)  # A driver's clean-up can hang or crash too.
 
 
-def _send(**message: object) -> None:
-    os.write(1, f"\n{_MARK}{json.dumps(message)}\n".encode())
-
-
-def _listen(pipe: IO[bytes], calls: queue.SimpleQueue[bytes]) -> None:
+def _listen(requests: IO[bytes], calls: queue.SimpleQueue[bytes]) -> None:
     """The pipe ends when the parent does, even if that was killed outright."""
-    for line in pipe:
+    for line in requests:
         calls.put(line)
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
