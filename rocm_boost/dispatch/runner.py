@@ -20,6 +20,18 @@ _MAX_WARM = 16384  # A server sees endless lengths.
 
 
 class CandidateRunner:
+    __slots__ = (
+        "_candidate",
+        "_on_failure",
+        "_patch",
+        "_repair",
+        "_runner",
+        "_seconds_saved",
+        "_spec",
+        "_speedup",
+        "_tallies",
+    )
+
     def __init__(
         self,
         patch: PatchAtSite,
